@@ -1,0 +1,7 @@
+//! What every other crate agrees on: the weight types and the operators of a back end.
+#![forbid(unsafe_code)]
+
+pub mod blocks;
+mod dtype;
+
+pub use dtype::{DType, UnknownDType};
