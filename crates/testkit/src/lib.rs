@@ -1,0 +1,5 @@
+//! What the test suites share.
+
+mod prerequisites;
+
+pub use prerequisites::{fixtures, skip};
