@@ -3,5 +3,6 @@
 
 pub mod blocks;
 mod dtype;
+pub mod quantize;
 
 pub use dtype::{DType, UnknownDType};
