@@ -1,5 +1,27 @@
 //! Turns every model container into one canonical checkpoint.
+//!
+//! A container's module finds its named byte ranges. `rwkv` and `llama` then bring them to the
+//! names and forms that [`Checkpoint::tensors`] describes, through lazy transforms.
 
+mod checkpoint;
 mod config;
+mod detect;
+mod error;
+pub mod ggmf;
+pub mod gguf;
+mod llama;
+mod os;
+mod rope;
+mod rwkv;
+mod safetensors;
+mod settings;
+mod source;
+mod tensor;
+mod transform;
+mod transformers;
 
+pub use checkpoint::{Checkpoint, Format};
 pub use config::{Architecture, LlamaConfig, Rope, RwkvConfig, RwkvVersion};
+pub use error::{Error, ErrorKind};
+pub use gguf::metadata::{Array, Metadata, Value};
+pub use tensor::{Tensor, TensorBytes, Tensors};

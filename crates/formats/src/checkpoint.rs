@@ -1,0 +1,126 @@
+//! A model, whatever container it came from.
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+};
+
+use redpoll_core::DType;
+
+use crate::{
+    Architecture, Error, Metadata, Tensors,
+    detect::detect,
+    error::{Result, error},
+    ggmf, gguf, safetensors,
+    source::Source,
+    transformers,
+};
+
+/// A kind of model file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// rwkv.cpp's.
+    Ggmf,
+    /// llama.cpp's.
+    Gguf,
+    /// Hugging Face's, and web-rwkv's `.st`.
+    Safetensors,
+    /// What `torch.save` writes: `.pth` and `pytorch_model.bin`.
+    PyTorch,
+    /// llama2.c's.
+    Llama2c,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ggmf => "ggmf",
+            Self::Gguf => "GGUF",
+            Self::Safetensors => "safetensors",
+            Self::PyTorch => "PyTorch",
+            Self::Llama2c => "llama2.c",
+        })
+    }
+}
+
+/// A model's settings and tensors. Opening one reads only headers, and clones share the files.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// The container that it came from.
+    pub format: Format,
+    /// Its counts are non-zero and, but for a Llama's context, backed by tensors of that size.
+    pub architecture: Architecture,
+    /// The weights. Matrices are `[out, in]`. Names that are not known are kept, and only the shapes
+    /// that `architecture` rests on have been checked.
+    ///
+    /// RWKV has ggmf's names and stored forms: `time_decay` is `−exp(raw)` in v4, `exp(−exp(raw))` in
+    /// v5 and raw in v6. Per-channel vectors are `[C]`, but 5.1's `time_decay` and `time_first` are
+    /// `[H]`. `att.x_rwkvag` is `[6, C]` and `att.time_maa_w2` is `[5, C, D]`. A tuned
+    /// `att.time_state` is `[H, key, value]` in v5 and v6, and `[H, value, key]` in v7.
+    ///
+    /// Llama has Hugging Face's names and RoPE pairs; `lm_head.weight` is absent exactly when tied.
+    pub tensors: Tensors,
+    /// A GGUF file's keys and values; empty for other formats.
+    pub metadata: Metadata,
+    /// Where tokenizer files would sit. Symbolic links are not resolved.
+    pub folder: PathBuf,
+    /// The type in a ggmf file's header.
+    pub ggmf_type: Option<DType>,
+}
+
+impl Checkpoint {
+    /// Opens a model file, a Hugging Face folder, or a folder that holds one model file.
+    /// Formats are told apart by their content.
+    pub fn open(path: &Path) -> Result<Self> {
+        let opened = if path.is_dir() { open_folder(path) } else { open_file(path) };
+        opened.map_err(|error| error.in_file(path))
+    }
+
+    /// A checkpoint of tensors that are already canonical.
+    pub fn new(format: Format, architecture: Architecture, tensors: Tensors) -> Self {
+        let (metadata, folder) = (Metadata::new(), PathBuf::from("."));
+        Self { format, architecture, tensors, metadata, folder, ggmf_type: None }
+    }
+}
+
+/// The folder that holds `path`.
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn open_file(path: &Path) -> Result<Checkpoint> {
+    let source = Source::open(path)?;
+    let folder = folder_of(path);
+    let checkpoint = match detect(&source)? {
+        Format::Ggmf => ggmf::read(&source)?,
+        Format::Gguf => gguf::read(&source)?,
+        format @ Format::Safetensors => transformers::read(folder, format, safetensors::read(&source)?)?,
+        format => return Err(error!(Unsupported, "{format} files are not supported")),
+    };
+    // Parsing touched a page or more at each tensor's header.
+    source.release(0..source.len());
+    Ok(Checkpoint { folder: folder.to_owned(), ..checkpoint })
+}
+
+fn open_folder(folder: &Path) -> Result<Checkpoint> {
+    if let Some((format, tensors)) = transformers::find_weights(folder)? {
+        let checkpoint = transformers::read(folder, format, tensors)?;
+        return Ok(Checkpoint { folder: folder.to_owned(), ..checkpoint });
+    }
+    let entries = fs::read_dir(folder).map_err(|cause| Error::cannot_open(folder, &cause))?;
+    let mut models: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
+    models.retain(|path| Source::open(path).is_ok_and(|source| detect(&source).is_ok()));
+    models.sort();
+    match &models[..] {
+        [] => Err(error!(Open, "the folder holds no model file")),
+        [model] => Checkpoint::open(model),
+        [first, ..] => Err(error!(
+            Open,
+            "the folder holds {} model files: name one, such as {}",
+            models.len(),
+            first.display()
+        )),
+    }
+}
