@@ -11,7 +11,7 @@ use crate::{
     Architecture, Error, Metadata, Tensors,
     detect::detect,
     error::{Result, error},
-    ggmf, gguf, safetensors,
+    ggmf, gguf, llama2c, pytorch, safetensors,
     source::Source,
     transformers,
 };
@@ -78,6 +78,11 @@ impl Checkpoint {
         opened.map_err(|error| error.in_file(path))
     }
 
+    /// Reads a model file that is held in memory and needs no `config.json`.
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        read(&Source::Owned(bytes.into()), None)
+    }
+
     /// A checkpoint of tensors that are already canonical.
     pub fn new(format: Format, architecture: Architecture, tensors: Tensors) -> Self {
         let (metadata, folder) = (Metadata::new(), PathBuf::from("."));
@@ -91,22 +96,27 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
 }
 
 fn open_file(path: &Path) -> Result<Checkpoint> {
-    let source = Source::open(path)?;
     let folder = folder_of(path);
-    let checkpoint = match detect(&source)? {
-        Format::Ggmf => ggmf::read(&source)?,
-        Format::Gguf => gguf::read(&source)?,
-        format @ Format::Safetensors => transformers::read(folder, format, safetensors::read(&source)?)?,
-        format => return Err(error!(Unsupported, "{format} files are not supported")),
+    let checkpoint = read(&Source::open(path)?, Some(folder))?;
+    Ok(Checkpoint { folder: folder.to_owned(), ..checkpoint })
+}
+
+fn read(source: &Source, folder: Option<&Path>) -> Result<Checkpoint> {
+    let checkpoint = match detect(source)? {
+        Format::Ggmf => ggmf::read(source),
+        Format::Gguf => gguf::read(source),
+        Format::Llama2c => llama2c::read(source),
+        Format::Safetensors => transformers::read(folder, Format::Safetensors, safetensors::read(source)?),
+        Format::PyTorch => transformers::read(folder, Format::PyTorch, pytorch::read(source)?),
     };
     // Parsing touched a page or more at each tensor's header.
     source.release(0..source.len());
-    Ok(Checkpoint { folder: folder.to_owned(), ..checkpoint })
+    checkpoint
 }
 
 fn open_folder(folder: &Path) -> Result<Checkpoint> {
     if let Some((format, tensors)) = transformers::find_weights(folder)? {
-        let checkpoint = transformers::read(folder, format, tensors)?;
+        let checkpoint = transformers::read(Some(folder), format, tensors)?;
         return Ok(Checkpoint { folder: folder.to_owned(), ..checkpoint });
     }
     let entries = fs::read_dir(folder).map_err(|cause| Error::cannot_open(folder, &cause))?;

@@ -3,7 +3,7 @@
 use crate::{
     Format,
     error::{Result, error},
-    ggmf, gguf,
+    ggmf, gguf, llama2c,
 };
 
 /// The format of a file, or what it is instead of a model.
@@ -14,6 +14,7 @@ pub(crate) fn detect(bytes: &[u8]) -> Result<Format> {
     match start {
         _ if start.starts_with(ggmf::MAGIC) => Ok(Format::Ggmf),
         _ if start.starts_with(gguf::MAGIC) => Ok(Format::Gguf),
+        _ if start.starts_with(llama2c::MAGIC) || llama2c::is_legacy(start) => Ok(Format::Llama2c),
         // The length of the JSON header, then its brace.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Ok(Format::Safetensors),
         [b'P', b'K', 3, 4, ..] => Ok(Format::PyTorch),

@@ -49,6 +49,12 @@ pub(crate) fn split_rope_pairs(tensors: &mut Tensors, head_size: usize) -> Resul
     reorder_heads(tensors, head_size, move |row| row % half * 2 + row / half)
 }
 
+/// The inverse of [`split_rope_pairs`].
+pub(crate) fn join_rope_pairs(tensors: &mut Tensors, head_size: usize) -> Result<()> {
+    let half = head_size / 2;
+    reorder_heads(tensors, head_size, move |row| row % 2 * half + row / 2)
+}
+
 fn reorder_heads(
     tensors: &mut Tensors,
     head_size: usize,

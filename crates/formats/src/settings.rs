@@ -1,15 +1,17 @@
 //! Typed look-ups in a `config.json` or in GGUF metadata, with errors that name the key.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use serde_json::{Map, Value};
 
 use crate::{
     Error, Metadata,
     error::{Quoted, Result, error},
+    source::Source,
 };
 
 /// Keys and values. A `null` counts as absent.
+#[derive(Default)]
 pub(crate) struct Settings {
     /// What stands before each key in a message.
     prefix: String,
@@ -19,10 +21,14 @@ pub(crate) struct Settings {
 impl Settings {
     /// Reads a JSON object. Errors about its keys name the file but not its folder.
     pub fn open(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).map_err(|cause| Error::cannot_open(path, &cause))?;
+        let bytes = Source::open(path)?;
         let values = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
             .map_err(|cause| error!(Invalid, "not a JSON object: {cause}").in_file(path))?;
         Ok(Self { prefix: format!("{}: ", path.file_name().unwrap_or_default().display()), values })
+    }
+
+    pub fn open_if_present(path: &Path) -> Result<Option<Self>> {
+        path.exists().then(|| Self::open(path)).transpose()
     }
 
     /// The keys that start with `prefix`, without it. What JSON cannot express (an array's items are

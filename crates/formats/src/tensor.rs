@@ -181,6 +181,7 @@ impl Drop for TensorBytes<'_> {
 /// Look-ups and edits that name the tensor when they fail.
 pub(crate) trait ByName {
     fn require(&self, name: &str) -> Result<&Tensor>;
+    fn take(&mut self, name: &str) -> Result<Tensor>;
     /// Refuses a name that is taken, so that no tensor silently hides another.
     fn add(&mut self, name: String, tensor: Tensor) -> Result<()>;
     /// Replaces each tensor by what `change` makes of it.
@@ -191,6 +192,10 @@ pub(crate) trait ByName {
 impl ByName for Tensors {
     fn require(&self, name: &str) -> Result<&Tensor> {
         self.get(name).ok_or_else(|| Error::missing(name))
+    }
+
+    fn take(&mut self, name: &str) -> Result<Tensor> {
+        self.remove(name).ok_or_else(|| Error::missing(name))
     }
 
     fn add(&mut self, name: String, tensor: Tensor) -> Result<()> {

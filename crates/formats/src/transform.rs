@@ -1,7 +1,7 @@
 //! Lazy rearrangements of tensors. Shapes are checked at once; the work waits for `bytes`.
 
 use half::f16;
-use redpoll_core::DType;
+use redpoll_core::{DType, quantize::Rounding};
 
 use crate::{
     Tensor,
@@ -75,15 +75,19 @@ impl Tensor {
     pub(crate) fn times_power_of_two(self, exponent: usize) -> Result<Self> {
         ensure!(exponent < 64, Invalid, "it cannot have been divided by 2^{exponent}");
         let factor = (1u64 << exponent) as f32;
-        let halves: &[usize] = match self.dtype() {
+        let (dtype, shape) = (self.dtype(), self.shape().to_vec());
+        let halves: &[usize] = match dtype {
             _ if exponent == 0 => return Ok(self),
             DType::F16 | DType::Q4_0 | DType::Q5_0 | DType::Q8_0 => &[0],
             DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[0, 2],
             DType::Q6_K => &[208],
-            DType::BF16 => return Ok(self.scale_bf16(factor)),
-            _ => return Ok(self.map(move |value| value * factor)),
+            _ => {
+                let scale = move |_, values: &mut [f32]| values.iter_mut().for_each(|value| *value *= factor);
+                return Ok(self.derive(dtype, &shape, move |tensor| {
+                    tensor.rewrite(dtype, Rounding::default(), &scale)
+                }));
+            }
         };
-        let (dtype, shape) = (self.dtype(), self.shape().to_vec());
         Ok(self.derive(dtype, &shape, move |tensor| {
             let mut bytes = tensor.bytes()?.to_vec();
             for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
@@ -98,11 +102,61 @@ impl Tensor {
         }))
     }
 
-    fn scale_bf16(self, factor: f32) -> Self {
-        let shape = self.shape().to_vec();
-        self.derive(DType::BF16, &shape, move |tensor| {
-            let values = tensor.to_f32()?.into_iter();
-            Ok(values.flat_map(|value| half::bf16::from_f32(value * factor).to_le_bytes()).collect())
-        })
+    /// Vectors of one length as the rows of an F32 matrix.
+    pub(crate) fn stack(rows: Vec<Self>) -> Result<Self> {
+        let len = rows.first().map_or(0, Self::count);
+        ensure!(rows.iter().all(|row| row.count() == len), BadShape, "its parts differ in size: {rows:?}");
+        Ok(Self::computed(DType::F32, &[rows.len(), len], move || {
+            Ok(f32_bytes(&rows.iter().map(Self::to_f32).collect::<Result<Vec<_>>>()?.concat()))
+        }))
     }
+
+    /// A float tensor with its last two axes swapped.
+    pub(crate) fn transposed(self) -> Result<Self> {
+        let (mut shape, mut strides) = (self.shape().to_vec(), row_major_strides(self.shape()));
+        let rank = shape.len();
+        ensure!(rank >= 2, BadShape, "shape {shape:?} is not a matrix");
+        shape.swap(rank - 2, rank - 1);
+        strides.swap(rank - 2, rank - 1);
+        self.strided(&shape, &strides)
+    }
+
+    /// A view of a float tensor whose value at an index is this one's at `Σ index · stride`, which
+    /// must lie inside it.
+    pub(crate) fn strided(self, shape: &[usize], strides: &[usize]) -> Result<Self> {
+        let mut axes = shape.iter().zip(strides).zip(row_major_strides(shape));
+        if axes.all(|((&axis, &stride), usual)| axis == 1 || stride == usual) {
+            return self.reshaped(shape);
+        }
+        let axes: Vec<_> = shape.iter().copied().zip(strides.iter().copied()).collect();
+        let (dtype, count) = (self.dtype(), shape.iter().product::<usize>());
+        Ok(self.derive(dtype, shape, move |tensor| {
+            let bytes = tensor.bytes()?;
+            Ok(if dtype == DType::F32 {
+                gather::<4>(&bytes, &axes, count)
+            } else {
+                gather::<2>(&bytes, &axes, count)
+            })
+        }))
+    }
+}
+
+fn row_major_strides(shape: &[usize]) -> Vec<usize> {
+    (1..=shape.len()).map(|inner| shape[inner..].iter().product()).collect()
+}
+
+/// The `count` values of `N` bytes that `axes`, as lengths and strides, pick from `bytes`.
+fn gather<const N: usize>(bytes: &[u8], axes: &[(usize, usize)], count: usize) -> Vec<u8> {
+    fn walk<T: Copy>(values: &[T], axes: &[(usize, usize)], out: &mut Vec<T>) {
+        match *axes {
+            [] => out.push(values[0]),
+            [(len, stride)] => out.extend((0..len).map(|index| values[index * stride])),
+            [(len, stride), ref inner @ ..] => {
+                (0..len).for_each(|index| walk(&values[index * stride..], inner, out))
+            }
+        }
+    }
+    let mut out = Vec::with_capacity(count);
+    walk(bytes.as_chunks::<N>().0, axes, &mut out);
+    out.into_flattened()
 }

@@ -1,8 +1,12 @@
 //! rwkv.cpp's format: a header, then each tensor's header, name and data, with no padding.
 
+mod write;
+
 use std::path::Path;
 
 use redpoll_core::DType;
+pub(crate) use write::type_id;
+pub use write::{is_quantizable, write};
 
 use crate::{
     Architecture, Checkpoint, Error, ErrorKind, Format, RwkvVersion, Tensor, Tensors,

@@ -1,8 +1,11 @@
 //! GGUF's `llama`.
 
-use super::Names;
+use super::{
+    Names,
+    write::{Export, size},
+};
 use crate::{
-    LlamaConfig, Rope, Tensors,
+    LlamaConfig, Rope, Tensor, Tensors,
     error::{Result, ensure},
     llama,
     rope::{Scaling, yarn_magnitude},
@@ -91,4 +94,32 @@ fn scale_rope(config: &mut LlamaConfig, settings: &Settings) -> Result<()> {
     }
     config.rope.magnitude = (magnitude * number("attn_factor")?.unwrap_or(1.0)) as f32;
     config.rope.check()
+}
+
+pub(super) fn export(mut tensors: Tensors, config: &LlamaConfig) -> Result<Export> {
+    llama::check(config, &tensors)?;
+    llama::join_rope_pairs(&mut tensors, config.head_size)?;
+    let mut tensors = NAMES.stored(tensors)?;
+    let mut settings = vec![
+        ("vocab_size", size(config.vocab)?),
+        ("context_length", size(config.context)?),
+        ("embedding_length", size(config.width)?),
+        ("feed_forward_length", size(config.hidden)?),
+        ("block_count", size(config.layers)?),
+        ("attention.head_count", size(config.heads)?),
+        ("attention.head_count_kv", size(config.kv_heads)?),
+        ("attention.key_length", size(config.head_size)?),
+        ("attention.value_length", size(config.head_size)?),
+        ("attention.layer_norm_rms_epsilon", config.norm_eps.into()),
+        ("rope.dimension_count", size(config.head_size)?),
+        ("rope.freq_base", config.rope.base.into()),
+    ];
+    // These two express every kind of scaling, so the kind itself need not be remembered.
+    if let Some(divisors) = &config.rope.divisors {
+        tensors.add(ROPE_FREQS.to_owned(), Tensor::from_f32(&[divisors.len()], divisors))?;
+    }
+    if config.rope.magnitude != 1.0 {
+        settings.push(("rope.scaling.attn_factor", config.rope.magnitude.into()));
+    }
+    Ok(Export { architecture: "llama", settings, tensors })
 }

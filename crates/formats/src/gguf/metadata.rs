@@ -11,6 +11,7 @@ pub type Metadata = BTreeMap<String, Value>;
 pub(super) trait Scalar: Sized {
     /// `None` if the bytes end, or are not a value of the type.
     fn read(cursor: &mut Cursor) -> Option<Self>;
+    fn write(&self, out: &mut Vec<u8>);
 }
 
 macro_rules! numbers {
@@ -18,6 +19,10 @@ macro_rules! numbers {
         impl Scalar for $number {
             fn read(cursor: &mut Cursor) -> Option<Self> {
                 cursor.array().map(Self::from_le_bytes)
+            }
+
+            fn write(&self, out: &mut Vec<u8>) {
+                out.extend(self.to_le_bytes());
             }
         }
     )+};
@@ -29,12 +34,21 @@ impl Scalar for bool {
     fn read(cursor: &mut Cursor) -> Option<Self> {
         u8::read(cursor).map(|byte| byte != 0)
     }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        out.push((*self).into());
+    }
 }
 
 impl Scalar for String {
     fn read(cursor: &mut Cursor) -> Option<Self> {
         let len = cursor.size()?;
         Some(str::from_utf8(cursor.take(len)?).ok()?.to_owned())
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        (self.len() as u64).write(out);
+        out.extend(self.as_bytes());
     }
 }
 
@@ -71,6 +85,21 @@ macro_rules! types {
                         }))
                     }
                     _ => None,
+                }
+            }
+
+            pub(super) fn write(&self, out: &mut Vec<u8>) {
+                match self {
+                    $(Self::$name(scalar) => {
+                        u32::write(&$id, out);
+                        scalar.write(out);
+                    })+
+                    $(Self::Array(Array::$name(scalars)) => {
+                        ARRAY_ID.write(out);
+                        u32::write(&$id, out);
+                        (scalars.len() as u64).write(out);
+                        scalars.iter().for_each(|scalar| scalar.write(out));
+                    })+
                 }
             }
         }

@@ -3,8 +3,10 @@
 mod llama;
 pub(crate) mod metadata;
 mod rwkv;
+mod write;
 
 use metadata::Scalar;
+pub use write::write;
 
 use crate::{
     Architecture, Checkpoint, ErrorKind, Format, Metadata, RwkvVersion, Tensor, Tensors, Value,
@@ -150,6 +152,23 @@ impl Names {
             None => translate(name, self.model.iter().copied()),
         };
         translated.unwrap_or_else(|| name.to_owned())
+    }
+
+    /// Canonical `tensors` under GGUF's names.
+    fn stored(&self, tensors: Tensors) -> Result<Tensors> {
+        let reversed =
+            |pairs: &'static [(&str, &str)]| pairs.iter().map(|&(stored, canonical)| (canonical, stored));
+        let renamed = tensors.into_iter().map(|(name, tensor)| {
+            let stored = translate(&name, reversed(self.model)).or_else(|| {
+                let (layer, field) = layer_field(&name, self.layer_prefix)?;
+                Some(format!("blk.{layer}.{}", translate(field, reversed(self.layer))?))
+            });
+            Ok((
+                stored.ok_or_else(|| error!(Unsupported, "GGUF has no place for it").in_tensor(&name))?,
+                tensor,
+            ))
+        });
+        renamed.collect()
     }
 }
 

@@ -1,8 +1,11 @@
 //! GGUF's `rwkv6` and `rwkv7`.
 
-use super::Names;
+use super::{
+    Names,
+    write::{Export, size},
+};
 use crate::{
-    RwkvConfig, RwkvVersion, Tensors,
+    RwkvConfig, RwkvVersion, Tensor, Tensors,
     error::{Result, ensure},
     rwkv,
     settings::Settings,
@@ -134,4 +137,59 @@ fn undo_rescaling(tensors: &mut Tensors, period: usize) -> Result<()> {
         }
         _ => Ok(tensor),
     })
+}
+
+pub(super) fn export(mut tensors: Tensors, config: &RwkvConfig) -> Result<Export> {
+    let RwkvConfig { version, vocab, width, layers, heads, group_norm_eps } = *config;
+    ensure!(version >= RwkvVersion::V6, Unsupported, "GGUF holds only RWKV 6 and 7: write ggmf instead");
+    let has_usual_eps = group_norm_eps == rwkv::GROUP_NORM_EPS;
+    ensure!(has_usual_eps, Unsupported, "GGUF cannot hold a group-norm epsilon of {group_norm_eps}");
+    let rows =
+        |tensors: &Tensors, name: &str| Ok(tensors.require(name)?.shape().first().copied().unwrap_or(1));
+    let mut settings = vec![
+        ("vocab_size", size(vocab)?),
+        ("embedding_length", size(width)?),
+        ("block_count", size(layers)?),
+        ("feed_forward_length", size(rows(&tensors, "blocks.0.ffn.key.weight")?)?),
+        ("wkv.head_size", size(width / heads)?),
+        ("attention.layer_norm_epsilon", 1e-5f32.into()),
+        // llama.cpp requires these two and uses neither.
+        ("context_length", size(1 << 20)?),
+        ("attention.head_count", size(0)?),
+    ];
+
+    if version == RwkvVersion::V6 {
+        settings.push(("time_mix_extra_dim", size(rows(&tensors, "blocks.0.att.time_maa_w1")? / 5)?));
+        settings.push(("time_decay_extra_dim", size(rows(&tensors, "blocks.0.att.time_decay_w1")?)?));
+        settings.push(("rescale_every_n_layers", size(0)?));
+        for layer in 0..layers {
+            let take = |mix| tensors.take(&format!("blocks.{layer}.att.time_maa_{mix}"));
+            let fused = Tensor::stack(V6_MIXES.into_iter().map(take).collect::<Result<_>>()?)?;
+            tensors.add(format!("blocks.{layer}.{V6_FUSED}"), fused)?;
+        }
+    } else {
+        // llama.cpp wants layer 0 to have these too, with the shapes of the `a` tensors.
+        for digit in 0..3 {
+            let like = tensors.require(&format!("blocks.0.att.a{digit}"))?;
+            let (shape, len) = (like.shape().to_vec(), like.byte_len());
+            let zeros = Tensor::computed(like.dtype(), &shape, move || Ok(vec![0; len]));
+            tensors.add(format!("blocks.0.att.v{digit}"), zeros)?;
+        }
+        let last = layers - 1;
+        for (key, name) in [
+            ("attention.decay_lora_rank", "w1"),
+            ("attention.iclr_lora_rank", "a1"),
+            ("attention.value_residual_mix_lora_rank", "v1"),
+            ("attention.gate_lora_rank", "g1"),
+        ] {
+            settings.push((key, size(rows(&tensors, &format!("blocks.{last}.att.{name}"))?)?));
+        }
+    }
+    tensors.update(|name, tensor| match rwkv::field(name) {
+        V6_FUSED | "att.x_rwkvag" => tensor.widened()?.reshaped(&[tensor.count() / width, 1, 1, width]),
+        "att.time_faaaa" => tensor.widened()?.reshaped(&[heads, width / heads]),
+        _ => Ok(tensor),
+    })?;
+    let architecture = if version == RwkvVersion::V6 { "rwkv6" } else { "rwkv7" };
+    Ok(Export { architecture, settings, tensors: names(version).stored(tensors)? })
 }

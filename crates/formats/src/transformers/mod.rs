@@ -1,6 +1,7 @@
 //! Hugging Face folders: a `config.json`, and weights in one file or in shards.
 
 mod llama;
+mod rwkv;
 
 use std::{
     collections::BTreeSet,
@@ -11,6 +12,8 @@ use crate::{
     Architecture, Checkpoint, Format, Tensors,
     detect::detect,
     error::{Quoted, Result, ensure, error},
+    pytorch,
+    rwkv::dialect::blinkdl_name,
     safetensors,
     settings::Settings,
     source::Source,
@@ -22,6 +25,7 @@ pub(crate) fn open_weights(path: &Path) -> Result<(Format, Tensors)> {
     let source = Source::open(path)?;
     let weights = detect(&source).and_then(|format| match format {
         Format::Safetensors => Ok((format, safetensors::read(&source)?)),
+        Format::PyTorch => Ok((format, pytorch::read(&source)?)),
         _ => Err(error!(BadMagic, "this is a {format} file, not a safetensors or PyTorch one")),
     });
     weights.map_err(|error| error.in_file(path))
@@ -60,13 +64,35 @@ fn open_shards(folder: &Path, index: &Settings) -> Result<(Format, Tensors)> {
     Ok((format, tensors))
 }
 
-/// The model that `tensors` make with the `config.json` in `folder`.
-pub(crate) fn read(folder: &Path, format: Format, mut tensors: Tensors) -> Result<Checkpoint> {
-    let settings = Settings::open(&folder.join("config.json"))?;
-    settings.allow_only("quantization_config", &[])?;
-    let architecture = match settings.need("model_type", Settings::text)? {
-        "llama" | "mistral" => Architecture::Llama(llama::import(&mut tensors, &settings)?),
-        _ => return Err(settings.unsupported("model_type")),
+/// The model that `tensors` make with the `config.json` in `folder`, which only Llama requires.
+pub(crate) fn read(folder: Option<&Path>, format: Format, mut tensors: Tensors) -> Result<Checkpoint> {
+    // BlinkDL's files have no settings, so any beside them belong to something else.
+    let folder = folder.filter(|_| !tensors.contains_key("emb.weight"));
+    let settings =
+        folder.map(|folder| Settings::open_if_present(&folder.join("config.json"))).transpose()?.flatten();
+    let architecture = match settings {
+        Some(settings) => {
+            settings.allow_only("quantization_config", &[])?;
+            match settings.need("model_type", Settings::text)? {
+                "llama" | "mistral" => Architecture::Llama(llama::import(&mut tensors, &settings)?),
+                "rwkv" | "rwkv5" | "rwkv6" | "rwkv7" | "rwkv7_native" => {
+                    Architecture::Rwkv(rwkv::import(&mut tensors, format, &settings)?)
+                }
+                _ => return Err(settings.unsupported("model_type")),
+            }
+        }
+        None => {
+            let has = |part: &str| tensors.keys().any(|name| blinkdl_name(name).contains(part));
+            if !has("emb.weight") {
+                ensure!(!has(".lora"), MissingTensor, "this is a LoRA adapter, not a whole model");
+                ensure!(!has("time_state"), MissingTensor, "this is a tuned state, not a whole model");
+                return Err(error!(
+                    MissingTensor,
+                    "it has no RWKV embedding, and no config.json is beside it"
+                ));
+            }
+            Architecture::Rwkv(rwkv::import(&mut tensors, format, &Settings::default())?)
+        }
     };
     Ok(Checkpoint::new(format, architecture, tensors))
 }

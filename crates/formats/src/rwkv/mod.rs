@@ -1,5 +1,7 @@
 //! The canonical form of RWKV tensors, and the sizes that they imply.
 
+pub(crate) mod dialect;
+
 use crate::{
     RwkvConfig, RwkvVersion, Tensor, Tensors,
     error::{Result, ensure, error},
@@ -12,6 +14,12 @@ pub(crate) const GROUP_NORM_EPS: f32 = 64e-5;
 /// The part of a name after `blocks.<layer>.`, or nothing.
 pub(crate) fn field(name: &str) -> &str {
     layer_field(name, "blocks.").map_or("", |(_, field)| field)
+}
+
+/// Whether `field` is one of the two thin matrices of a low-rank product in the time mixing.
+pub(crate) fn is_low_rank(field: &str) -> bool {
+    let stem = field.strip_prefix("att.").and_then(|name| name.strip_suffix(['1', '2']));
+    matches!(stem, Some("w" | "a" | "v" | "g" | "time_maa_w" | "time_decay_w"))
 }
 
 /// Each generation has the marker tensors of the earlier ones, or drops them.
@@ -53,20 +61,27 @@ pub(crate) fn normalise(tensors: &mut Tensors, stated: &Stated) -> Result<RwkvCo
     tensors.require("head.weight")?;
 
     let version = version(tensors);
+    let heads = if version == RwkvVersion::V4 {
+        1
+    } else {
+        let names = ["r_k", "time_first", "time_faaaa"].map(|name| format!("blocks.0.att.{name}"));
+        let name = names.iter().find(|&name| tensors.contains_key(name)).unwrap_or(&names[2]);
+        count_heads(tensors.require(name)?, width, stated.head_size).map_err(|error| error.in_tensor(name))?
+    };
+    let config = RwkvConfig { version, vocab, width, layers, heads, group_norm_eps: GROUP_NORM_EPS };
+    reshape(tensors, &config)?;
+    Ok(config)
+}
+
+/// The part of [`normalise`] that also suits a few of a known model's tensors.
+pub(crate) fn reshape(tensors: &mut Tensors, config: &RwkvConfig) -> Result<()> {
+    let RwkvConfig { version, width, heads, .. } = *config;
     // The bonus of the current token has two names, and neither tells the generation.
     let bonus = if version <= RwkvVersion::V5_1 { "time_first" } else { "time_faaaa" };
     tensors.rename(|name| match layer_field(name, "blocks.") {
         Some((layer, "att.time_first" | "att.time_faaaa")) => format!("blocks.{layer}.att.{bonus}"),
         _ => name.to_owned(),
     })?;
-    let heads = if version == RwkvVersion::V4 {
-        1
-    } else {
-        let name = format!("blocks.0.att.{}", if version == RwkvVersion::V7 { "r_k" } else { bonus });
-        count_heads(tensors.require(&name)?, width, stated.head_size)
-            .map_err(|error| error.in_tensor(&name))?
-    };
-
     if version == RwkvVersion::V7 {
         // Layer 0 produces the first values, so it has nothing to mix them with.
         for dummy in ["v0", "v1", "v2"] {
@@ -84,8 +99,7 @@ pub(crate) fn normalise(tensors: &mut Tensors, stated: &Stated) -> Result<RwkvCo
         ("att.time_state", _) => Ok(tensor),
         (_, [1, 1, _]) => tensor.flattened(),
         _ => Ok(tensor),
-    })?;
-    Ok(RwkvConfig { version, vocab, width, layers, heads, group_norm_eps: GROUP_NORM_EPS })
+    })
 }
 
 /// `tensor` has one value a head or one a channel, with axes of length 1 added or removed at will.

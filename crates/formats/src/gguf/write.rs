@@ -1,0 +1,124 @@
+//! Writes GGUF files that llama.cpp runs.
+
+use std::{ops::ControlFlow, path::Path};
+
+use redpoll_core::DType;
+
+use super::{DEFAULT_ALIGNMENT, MAGIC, TYPES, llama, metadata::Scalar, rwkv};
+use crate::{
+    Architecture, Checkpoint, Metadata, Progress, Tensors, Value,
+    error::{Result, error},
+    ggmf::type_id,
+    output::{Piece, write_file},
+    tensor::{ByName, layer_field},
+};
+
+/// llama.cpp's label for a file whose matrices mostly have a type. It is shown, never acted on.
+const FILE_TYPES: [(DType, u32); 11] = [
+    (DType::F32, 0),
+    (DType::F16, 1),
+    (DType::Q4_0, 2),
+    (DType::Q4_1, 3),
+    (DType::Q8_0, 7),
+    (DType::Q5_0, 8),
+    (DType::Q5_1, 9),
+    (DType::Q4_K, 14),
+    (DType::Q5_K, 16),
+    (DType::Q6_K, 18),
+    (DType::BF16, 32),
+];
+
+/// A model under GGUF's names.
+pub(super) struct Export {
+    pub architecture: &'static str,
+    /// Keys without the architecture before them.
+    pub settings: Vec<(&'static str, Value)>,
+    pub tensors: Tensors,
+}
+
+/// A size as the `u32` that llama.cpp expects.
+pub(super) fn size(size: usize) -> Result<Value> {
+    u32::try_from(size).map(Value::U32).map_err(|_| error!(Unsupported, "GGUF cannot hold a size of {size}"))
+}
+
+/// Writes an RWKV-6, RWKV-7 or Llama `checkpoint` as a file that llama.cpp runs. Matrices keep their
+/// types where GGUF has them; the rest is widened to F32. A failure leaves `path` as it was.
+///
+/// The checkpoint's own metadata is carried over, and `extra` is laid on top. If neither has a
+/// `tokenizer.ggml.model`, the file says that it has no vocabulary.
+pub fn write(
+    checkpoint: &Checkpoint,
+    extra: &Metadata,
+    path: &Path,
+    progress: impl FnMut(Progress) -> ControlFlow<()>,
+) -> Result<()> {
+    let export = match &checkpoint.architecture {
+        Architecture::Rwkv(config) => rwkv::export(checkpoint.tensors.clone(), config),
+        Architecture::Llama(config) => llama::export(checkpoint.tensors.clone(), config),
+    };
+    let written = export.and_then(|mut export| {
+        export.tensors.update(|_, tensor| {
+            let keeps_type = tensor.shape().len() == 2 && type_id(tensor.dtype(), &TYPES).is_some();
+            if keeps_type { Ok(tensor) } else { tensor.widened() }
+        })?;
+        let metadata = gather_metadata(&export, &checkpoint.metadata, extra);
+        write_container(path, &metadata, &export.tensors, progress)
+    });
+    written.map_err(|error| error.in_file(path))
+}
+
+fn gather_metadata(export: &Export, inherited: &Metadata, extra: &Metadata) -> Metadata {
+    let prefix = format!("{}.", export.architecture);
+    let mut metadata = inherited.clone();
+    metadata.retain(|key, _| ![&prefix, "quantize.", "split."].iter().any(|stale| key.starts_with(stale)));
+    let layers =
+        || export.tensors.iter().filter(|(name, _)| name.starts_with("blk.")).map(|(_, tensor)| tensor);
+    let values_in =
+        |dtype| layers().filter(|tensor| tensor.dtype() == dtype).map(|tensor| tensor.count()).sum::<usize>();
+    let file_type = FILE_TYPES.iter().max_by_key(|(dtype, _)| values_in(*dtype)).map_or(0, |(_, id)| *id);
+    metadata.insert("general.file_type".into(), file_type.into());
+    metadata.insert("general.quantization_version".into(), 2u32.into());
+    metadata.extend(extra.clone());
+
+    metadata.remove("general.alignment");
+    metadata.entry("tokenizer.ggml.model".into()).or_insert("none".into());
+    metadata.insert("general.architecture".into(), export.architecture.into());
+    metadata.extend(export.settings.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone())));
+    metadata
+}
+
+fn write_container(
+    path: &Path,
+    metadata: &Metadata,
+    tensors: &Tensors,
+    progress: impl FnMut(Progress) -> ControlFlow<()>,
+) -> Result<()> {
+    let mut tensors: Vec<_> = tensors.iter().collect();
+    tensors.sort_by_key(|(name, _)| layer_field(name, "blk.").map(|(layer, _)| layer));
+
+    let mut header = MAGIC.to_vec();
+    3u32.write(&mut header);
+    (tensors.len() as u64).write(&mut header);
+    (metadata.len() as u64).write(&mut header);
+    for (key, value) in metadata {
+        key.write(&mut header);
+        value.write(&mut header);
+    }
+    let mut offset = 0;
+    for (name, tensor) in &tensors {
+        name.write(&mut header);
+        (tensor.shape().len() as u32).write(&mut header);
+        tensor.shape().iter().rev().for_each(|&axis| (axis as u64).write(&mut header));
+        type_id(tensor.dtype(), &TYPES).expect("other types were widened").write(&mut header);
+        (offset as u64).write(&mut header);
+        offset += tensor.byte_len().next_multiple_of(DEFAULT_ALIGNMENT);
+    }
+
+    header.resize(header.len().next_multiple_of(DEFAULT_ALIGNMENT), 0);
+    let (mut pieces, mut lead) = (Vec::new(), header);
+    for (name, tensor) in tensors {
+        pieces.push(Piece { lead, name, tensor });
+        lead = vec![0; tensor.byte_len().next_multiple_of(DEFAULT_ALIGNMENT) - tensor.byte_len()];
+    }
+    write_file(path, &pieces, &lead, progress)
+}
