@@ -1,0 +1,108 @@
+//! Jinja chat templates, in the environment that `transformers` gives them.
+
+use std::io;
+
+use minijinja::{Environment, ErrorKind, Value, context};
+
+use super::{Message, Thinking, literal, python};
+use crate::{Error, Result, Tokenizer, error::one_line};
+
+const NAME: &str = "template";
+/// Templates come with downloaded models, so their instructions and output are bounded.
+const FUEL: u64 = 20_000_000;
+const MAX_ADDED_BYTES: usize = 16 << 20;
+
+#[derive(Debug)]
+pub struct Jinja(Environment<'static>);
+
+impl Jinja {
+    pub fn new(source: &str) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_trim_blocks(true);
+        environment.set_lstrip_blocks(true);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", python::to_json);
+        environment.add_function("strftime_now", python::strftime_now);
+        environment.add_function("raise_exception", |message: String| {
+            Err::<Value, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+        });
+        // Jinja reads every line ending as LF.
+        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(describe)?;
+        Ok(Self(environment))
+    }
+
+    /// Renders with the messages [marked](literal::mark).
+    pub fn render(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        reply: Option<Thinking>,
+    ) -> Result<String> {
+        let marked: Vec<String> =
+            messages.iter().map(|turn| literal::mark(tokenizer, &turn.content)).collect();
+        let room = MAX_ADDED_BYTES + 4 * marked.iter().map(String::len).sum::<usize>();
+        let turns = messages
+            .iter()
+            .zip(marked)
+            .map(|(turn, content)| context! { role => turn.role.as_str(), content });
+        let name = |id: Option<u32>| match id {
+            Some(id) => tokenizer.control_name(id).map_or_else(|| tokenizer.decode(&[id]), String::from),
+            None => String::new(),
+        };
+        let variables = context! {
+            messages => turns.collect::<Vec<_>>(),
+            tools => (),
+            documents => (),
+            add_generation_prompt => reply.is_some(),
+            bos_token => name(tokenizer.bos()),
+            eos_token => name(tokenizer.eos().first().copied()),
+            enable_thinking => match reply {
+                None | Some(Thinking::Unspecified) => Value::UNDEFINED,
+                Some(thinking) => Value::from(thinking == Thinking::On),
+            },
+        };
+        let mut output = Bounded { bytes: Vec::new(), room };
+        let template = self.0.get_template(NAME).map_err(describe)?;
+        template.render_captured_to(variables, &mut output).map_err(describe)?;
+        Ok(String::from_utf8_lossy(&output.bytes).into_owned())
+    }
+}
+
+struct Bounded {
+    bytes: Vec<u8>,
+    room: usize,
+}
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.room = self.room.checked_sub(bytes.len()).ok_or(io::ErrorKind::FileTooLarge)?;
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// `{% generation %}` marks the assistant's text for training and renders its body, as `with` does.
+fn without_generation_tags(source: &str) -> String {
+    let rewrite = |part: &str| match part.split_once("%}").map(|(tag, _)| tag.trim_matches([' ', '-', '+'])) {
+        Some("generation" | "endgeneration") => part.replacen("generation", "with", 1),
+        _ => part.to_owned(),
+    };
+    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
+}
+
+fn describe(error: minijinja::Error) -> Error {
+    let cause = match (error.kind(), error.detail()) {
+        (ErrorKind::OutOfFuel, _) => "it runs for too long".into(),
+        (ErrorKind::WriteFailure, _) => "it writes too much".into(),
+        (ErrorKind::InvalidOperation, Some(detail)) => detail.into(),
+        (kind, Some(detail)) => format!("{kind}: {detail}"),
+        (kind, None) => kind.to_string(),
+    };
+    let line = error.line().map(|line| format!(" (line {line})")).unwrap_or_default();
+    Error::Template(one_line(cause) + &line)
+}

@@ -1,0 +1,73 @@
+//! Vocabularies to and from GGUF's arrays.
+
+use redpoll_text::{GgufVocabulary, Tokenizer};
+
+use crate::samples::{self, open};
+
+fn byte_level() -> GgufVocabulary {
+    open(samples::byte_level_json().to_string()).unwrap().to_gguf(260).unwrap()
+}
+
+#[test]
+fn every_kind_survives_a_round_trip_with_padding() {
+    let text = "ab  abab aab 12345 é🦢\n\n\\x41 'q' \"q\" <s> <|im_end|>";
+    for tokenizer in samples::every_tokenizer() {
+        let size = tokenizer.vocab_size() + 3;
+        let copy = Tokenizer::from_gguf(&tokenizer.to_gguf(size).unwrap()).unwrap();
+        assert_eq!(copy.encode(text).unwrap(), tokenizer.encode(text).unwrap());
+        assert_eq!(copy.unused_ids(size), tokenizer.unused_ids(size));
+        assert_eq!((copy.bos(), copy.adds_bos()), (tokenizer.bos(), tokenizer.adds_bos()));
+        assert!(copy.eos().starts_with(tokenizer.eos()));
+        assert!((0..size as u32).all(|id| copy.token_bytes(id) == tokenizer.token_bytes(id)));
+        assert!(tokenizer.to_gguf(100).is_err());
+    }
+}
+
+#[test]
+fn a_blank_line_does_not_end_an_rwkv_turn() {
+    let mut gguf = Tokenizer::world().to_gguf(65_536).unwrap();
+    assert_eq!(gguf.tokens[261], r"\n\n");
+    (gguf.eos_token_id, gguf.eot_token_id) = (Some(261), Some(261));
+    gguf.tokens[0] = "<s>".into();
+    let tokenizer = Tokenizer::from_gguf(&gguf).unwrap();
+    assert_eq!(tokenizer.eos(), [0]);
+    assert_eq!(tokenizer.encode("<s>").unwrap(), [61, 116, 63]);
+}
+
+#[test]
+fn pre_tokenizers_split_digits_their_own_way_and_keep_their_names() {
+    let mut gguf = byte_level();
+    gguf.tokens.extend(["11".into(), "1111".into()]);
+    gguf.token_type.extend([1, 1]);
+    gguf.merges.extend(["1 1".into(), "11 11".into()]);
+    let expected: [(&str, &[u32]); 5] = [
+        ("gpt-2", &[261]),
+        ("olmo", &[261]),
+        ("smollm", &[49; 4]),
+        ("llama-bpe", &[260, 49, 49]),
+        ("default", &[260, 49, 49]),
+    ];
+    for (name, ids) in expected {
+        gguf.pre = Some(name.into());
+        let tokenizer = Tokenizer::from_gguf(&gguf).unwrap();
+        assert_eq!(tokenizer.encode("1111").unwrap(), ids, "{name}");
+        assert_eq!(tokenizer.to_gguf(262).unwrap().pre, gguf.pre);
+    }
+}
+
+#[test]
+fn what_is_unsupported_or_damaged_is_named() {
+    let refused = |cause: &str, damage: fn(&mut GgufVocabulary)| {
+        let mut gguf = byte_level();
+        damage(&mut gguf);
+        let message = Tokenizer::from_gguf(&gguf).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    };
+    refused("`bert`", |gguf| gguf.model = "bert".into());
+    refused("`qwen2`", |gguf| gguf.pre = Some("qwen2".into()));
+    refused("0 tokens", |gguf| gguf.tokens.clear());
+    refused("1 scores", |gguf| gguf.scores.push(0.0));
+    refused("token type -1", |gguf| gguf.token_type[3] = -1);
+    refused("id 260", |gguf| gguf.eos_token_id = Some(260));
+    refused("merge 2", |gguf| gguf.merges.push("x y".into()));
+}
