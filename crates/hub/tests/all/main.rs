@@ -1,0 +1,6 @@
+//! Downloads from mock hubs on the loopback interface.
+
+mod choosing;
+mod mock;
+mod settings;
+mod transfers;
