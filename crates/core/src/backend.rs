@@ -77,7 +77,12 @@ pub trait Backend: Sized + 'static {
         out: &mut Self::Buffer,
     );
     /// Rotates queries and keys, appends keys and values to the cache, and attends causally.
-    fn attention(&mut self, segments: &mut [Segment<'_, Self>], op: Attention<'_, Self>, out: &mut Self::Buffer);
+    fn attention(
+        &mut self,
+        segments: &mut [Segment<'_, Self>],
+        op: Attention<'_, Self>,
+        out: &mut Self::Buffer,
+    );
 }
 
 /// A device could not do what was asked, such as find memory.
