@@ -9,7 +9,7 @@ use redpoll_core::DType;
 
 use crate::{
     Architecture, Error, Metadata, Tensors,
-    detect::detect,
+    detect::{detect, is_lfs_pointer},
     error::{Result, error},
     ggmf, gguf, llama2c, pytorch, safetensors,
     source::Source,
@@ -120,11 +120,18 @@ fn open_folder(folder: &Path) -> Result<Checkpoint> {
         return Ok(Checkpoint { folder: folder.to_owned(), ..checkpoint });
     }
     let entries = fs::read_dir(folder).map_err(|cause| Error::cannot_open(folder, &cause))?;
-    let mut models: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
-    models.retain(|path| Source::open(path).is_ok_and(|source| detect(&source).is_ok()));
-    models.sort();
-    match &models[..] {
-        [] => Err(error!(Open, "the folder holds no model file")),
+    let mut files: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
+    files.sort();
+    let files_that = |test: fn(&[u8]) -> bool| {
+        files.iter().filter(move |path| Source::open(path).is_ok_and(|source| test(&source)))
+    };
+    let models: Vec<_> = files_that(|bytes| detect(bytes).is_ok()).collect();
+    match models[..] {
+        // A pointer's own error says what to do about it.
+        [] => match files_that(is_lfs_pointer).next() {
+            Some(pointer) => Checkpoint::open(pointer),
+            None => Err(error!(Open, "the folder holds no model file")),
+        },
         [model] => Checkpoint::open(model),
         [first, ..] => Err(error!(
             Open,

@@ -6,6 +6,10 @@ use crate::{
     ggmf, gguf, llama2c,
 };
 
+pub(crate) fn is_lfs_pointer(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"version https://git-lfs")
+}
+
 /// The format of a file, or what it is instead of a model.
 pub(crate) fn detect(bytes: &[u8]) -> Result<Format> {
     let start = &bytes[..bytes.len().min(256)];
@@ -19,7 +23,7 @@ pub(crate) fn detect(bytes: &[u8]) -> Result<Format> {
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Ok(Format::Safetensors),
         [b'P', b'K', 3, 4, ..] => Ok(Format::PyTorch),
         [] => Err(error!(ShortHeader, "the file is empty")),
-        _ if text.starts_with(b"version https://git-lfs") => {
+        _ if is_lfs_pointer(&text) => {
             Err(error!(BadMagic, "this is a Git LFS pointer, not the model: run `git lfs pull`"))
         }
         _ if [&b"<!doctype"[..], b"<html", b"<head", b"<?xml"].iter().any(|tag| text.starts_with(tag)) => {

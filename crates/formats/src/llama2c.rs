@@ -82,13 +82,16 @@ fn read_header(cursor: &mut Cursor) -> Result<Header> {
     Ok(Header { version, config, tied, group })
 }
 
-/// Names and shapes in file order. The legacy format's unused RoPE table has no name.
-fn layout(header: &Header) -> Vec<(String, Vec<usize>)> {
+/// The legacy format's unused table of sines and cosines.
+const ROPE_TABLE: &str = "freq_cis";
+
+/// Names and shapes in file order. They are made one at a time, so that a false number of layers
+/// costs nothing.
+fn layout(header: &Header) -> impl Iterator<Item = (String, Vec<usize>)> {
     let LlamaConfig { vocab, width, hidden, layers, kv_heads, head_size, context, .. } = header.config;
-    let one = |name: &str, shape: &[usize]| vec![(name.to_owned(), shape.to_vec())];
-    let each = |name: &str, shape: &[usize]| -> Vec<_> {
-        (0..layers).map(|layer| (format!("{LAYER}{layer}.{name}.weight"), shape.to_vec())).collect()
-    };
+    let one = |name: &str, shape: &[usize]| vec![(name.to_owned(), shape.to_vec(), 1)];
+    let each =
+        |name: &str, shape: &[usize]| vec![(format!("{LAYER}#.{name}.weight"), shape.to_vec(), layers)];
     let embedding = one(EMBEDDING, &[vocab, width]);
     let attention_norm = each("input_layernorm", &[width]);
     let attention = [("q", width), ("k", kv_heads * head_size), ("v", kv_heads * head_size), ("o", width)]
@@ -100,12 +103,15 @@ fn layout(header: &Header) -> Vec<(String, Vec<usize>)> {
         .concat();
     let norm = one("model.norm.weight", &[width]);
     let head = if header.tied { Vec::new() } else { one(HEAD, &[vocab, width]) };
-    if header.version == 0 {
-        [embedding, attention_norm, attention, mlp_norm, mlp, norm, one("", &[context, head_size]), head]
-            .concat()
+    let kinds = if header.version == 0 {
+        let rope = one(ROPE_TABLE, &[context, head_size]);
+        [embedding, attention_norm, attention, mlp_norm, mlp, norm, rope, head].concat()
     } else {
         [attention_norm, mlp_norm, norm, embedding, attention, mlp, head].concat()
-    }
+    };
+    kinds.into_iter().flat_map(|(name, shape, count)| {
+        (0..count).map(move |layer| (name.replace('#', &layer.to_string()), shape.clone()))
+    })
 }
 
 pub(crate) fn read(source: &Source) -> Result<Checkpoint> {
@@ -118,11 +124,10 @@ pub(crate) fn read(source: &Source) -> Result<Checkpoint> {
         } else {
             Tensor::stored(DType::F32, &shape, source, offset).inspect(|tensor| offset += tensor.byte_len())
         };
-        let tensor =
-            tensor.map_err(|error| error.in_tensor(if name.is_empty() { "freq_cis" } else { &name }))?;
+        let tensor = tensor.map_err(|error| error.in_tensor(&name))?;
         tensors.insert(name, tensor);
     }
-    tensors.remove("");
+    tensors.remove(ROPE_TABLE);
     // With no names in the file, a wrong size in the header shows only here.
     let len = source.len();
     ensure!(offset == len, Invalid, "the header's sizes make a llama2.c file of {offset} bytes, not {len}");
