@@ -39,7 +39,7 @@ pub struct GgufVocabulary {
 }
 
 /// Control tokens that end a reply whether or not a file declares them, as in llama.cpp.
-const END_NAMES: [&str; 7] = [
+const END_NAMES: [&str; 8] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
@@ -47,6 +47,7 @@ const END_NAMES: [&str; 7] = [
     "<|endoftext|>",
     "<|end|>",
     "<end_of_turn>",
+    "</s>",
 ];
 
 const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
@@ -120,7 +121,15 @@ fn import(gguf: &GgufVocabulary) -> Parsed<Tokenizer> {
     }
     let kinds = (0..len).map(|id| Kind::from_number(gguf.token_type.get(id).map_or(1, |&kind| kind.into())));
 
-    let tokenizer = import_model(gguf, &kinds.collect::<Parsed<Vec<_>>>()?)?;
+    let mut kinds = kinds.collect::<Parsed<Vec<_>>>()?;
+    // Some converters wrote these as ordinary added tokens, which a message could then spell.
+    for (kind, token) in kinds.iter_mut().zip(&gguf.tokens) {
+        if *kind == Kind::UserDefined && END_NAMES.contains(&token.as_str()) {
+            *kind = Kind::Control;
+        }
+    }
+
+    let tokenizer = import_model(gguf, &kinds)?;
     let declared = [gguf.eos_token_id.or(tokenizer.eos.first().copied()), ends[1], ends[2]];
     let ends = declared.into_iter().chain(END_NAMES.map(|name| tokenizer.control_id(name)));
     Ok(tokenizer.with_special_ids(gguf.bos_token_id, gguf.add_bos_token, ends.flatten()))

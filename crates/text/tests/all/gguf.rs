@@ -71,3 +71,12 @@ fn what_is_unsupported_or_damaged_is_named() {
     refused("id 260", |gguf| gguf.eos_token_id = Some(260));
     refused("merge 2", |gguf| gguf.merges.push("x y".into()));
 }
+
+#[test]
+fn an_end_of_turn_marked_as_text_is_a_control_token() {
+    let mut gguf = byte_level();
+    gguf.token_type[259] = 4;
+    let tokenizer = Tokenizer::from_gguf(&gguf).unwrap();
+    assert_eq!(tokenizer.eos(), [259]);
+    assert!(!tokenizer.encode("<|im_end|>").unwrap().contains(&259));
+}
