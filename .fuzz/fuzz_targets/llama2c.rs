@@ -1,0 +1,4 @@
+//! The legacy format has no magic number, so this target also covers telling formats apart.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| redpoll_fuzz::exercise_as(data, 0, b""));
