@@ -1,0 +1,196 @@
+//! The CPU as a [`Backend`]. Every operator has finished when it returns.
+
+use redpoll_core::backend::{
+    Attention, Backend, BackendError, Linear, Norm, Segment, Shifted, StateShape, Sublayer, Weights, Wkv4,
+    Wkv6, Wkv7,
+};
+
+use crate::{
+    Buffer, Cache, Isa, Matrix, Pool, Recurrent, attention, matmul,
+    memory::{Arena, Line},
+    norm, wkv,
+};
+
+/// Values that one task of a simple row-by-row operator handles, at least.
+pub(crate) const TASK_VALUES: usize = 4096;
+
+/// Threads, an instruction set, and the scratch memory of the operators.
+pub struct Cpu {
+    pub(crate) isa: Isa,
+    pub(crate) pool: Pool,
+    arena: Arena,
+    pub(crate) inputs: Vec<Line>,
+    pub(crate) memories: wkv::Memories<'static>,
+    pub(crate) attention_tasks: Vec<attention::Task>,
+}
+
+impl Cpu {
+    /// A back end that runs on `threads`, the caller's included.
+    pub fn new(isa: Isa, threads: usize) -> Self {
+        Self {
+            isa,
+            pool: Pool::new(threads),
+            arena: Arena::default(),
+            inputs: Vec::new(),
+            memories: Vec::new(),
+            attention_tasks: Vec::new(),
+        }
+    }
+
+    /// The number of its threads, the caller's included.
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    /// Its threads, for other work between steps.
+    pub fn pool(&mut self) -> &mut Pool {
+        self.pool.survive_fork();
+        &mut self.pool
+    }
+}
+
+/// One sequence's memory.
+#[derive(Clone)]
+pub enum State {
+    /// RWKV's.
+    Recurrent(Recurrent),
+    /// A transformer's.
+    Cache(Cache),
+}
+
+impl State {
+    /// The state before any token.
+    pub fn new(shape: StateShape) -> Result<Self, BackendError> {
+        match shape {
+            StateShape::Recurrent(shape) => Recurrent::new(shape).map(Self::Recurrent),
+            StateShape::Cache(shape) => Ok(Self::Cache(Cache::new(shape))),
+        }
+    }
+
+    pub(crate) fn recurrent(&mut self) -> &mut Recurrent {
+        let Self::Recurrent(recurrent) = self else { panic!("a recurrence was given a cache") };
+        recurrent
+    }
+
+    pub(crate) fn cache(&self) -> &Cache {
+        let Self::Cache(cache) = self else { panic!("attention was given a recurrent state") };
+        cache
+    }
+
+    pub(crate) fn cache_mut(&mut self) -> &mut Cache {
+        let Self::Cache(cache) = self else { panic!("attention was given a recurrent state") };
+        cache
+    }
+}
+
+impl Backend for Cpu {
+    type Matrix = Matrix;
+    type Vector = Buffer;
+    type Buffer = Buffer;
+    type State = State;
+
+    fn matrix(&mut self, weights: Weights<'_>) -> Result<Matrix, BackendError> {
+        Matrix::pack(weights, &mut self.arena, &mut self.pool)
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Buffer, BackendError> {
+        Ok(Buffer::new(values.len(), values))
+    }
+
+    fn begin(&mut self, segments: &mut [Segment<'_, Self>]) -> Result<(), BackendError> {
+        self.pool.survive_fork();
+        for segment in segments {
+            if let State::Cache(cache) = segment.state {
+                cache.claim(segment.position..segment.position + segment.rows.len())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, buffer: &Buffer, values: &mut [f32]) -> Result<(), BackendError> {
+        values.copy_from_slice(buffer.values());
+        Ok(())
+    }
+
+    fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
+        self.fill_rows(out, (tokens.len(), table.columns), |row, out| {
+            table.read_row(tokens[row] as usize, out)
+        });
+    }
+
+    fn gather(&mut self, x: &Buffer, rows: &[u32], out: &mut Buffer) {
+        self.fill_rows(out, (rows.len(), x.width()), |row, out| {
+            out.copy_from_slice(x.row(rows[row] as usize))
+        });
+    }
+
+    fn norm(&mut self, x: &Buffer, norm: &Norm<Self>, out: &mut Buffer) {
+        norm::norm_rows(self, x, norm, out, None);
+    }
+
+    fn norm_shift(
+        &mut self,
+        segments: &mut [Segment<'_, Self>],
+        slot: (usize, Sublayer),
+        x: &Buffer,
+        norm: &Norm<Self>,
+        out: &mut Shifted<Self>,
+    ) {
+        norm::norm_shift(self, segments, slot, x, norm, out);
+    }
+
+    fn linear(&mut self, group: &mut [Linear<'_, Self>]) {
+        matmul::linear(self, group);
+    }
+
+    fn row_products(&mut self, x: &Buffer, matrices: &Buffer, out: &mut Buffer) {
+        self.fill_rows(out, (x.rows(), matrices.width() / x.width()), |row, out| {
+            out.fill(0.0);
+            for (input, weights) in x.row(row).iter().zip(matrices.row(row).chunks_exact(out.len())) {
+                out.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += input * weight);
+            }
+        });
+    }
+
+    fn wkv4(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv4<'_, Self>, out: &mut Buffer) {
+        wkv::wkv4(self, segments, op, out);
+    }
+
+    fn wkv6(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv6<'_, Self>, out: &mut Buffer) {
+        wkv::wkv6(self, segments, op, out);
+    }
+
+    fn wkv7(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv7<'_, Self>, out: &mut Buffer) {
+        wkv::wkv7(self, segments, op, out);
+    }
+
+    fn rotations(
+        &mut self,
+        segments: &[Segment<'_, Self>],
+        frequencies: &Buffer,
+        magnitude: f32,
+        out: &mut Buffer,
+    ) {
+        attention::rotations(segments, frequencies.values(), magnitude, out);
+    }
+
+    fn attention(&mut self, segments: &mut [Segment<'_, Self>], op: Attention<'_, Self>, out: &mut Buffer) {
+        attention::attention(self, segments, op, out);
+    }
+}
+
+impl Cpu {
+    /// Gives `out` a shape and has `fill` write each of its rows.
+    fn fill_rows(
+        &mut self,
+        out: &mut Buffer,
+        (rows, width): (usize, usize),
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        let out = out.share(rows, width);
+        self.pool.run_ranges(rows, TASK_VALUES.div_ceil(width), |rows| {
+            // SAFETY: each row is in one task.
+            rows.for_each(|row| fill(row, unsafe { out.part(row, 0..width) }));
+        });
+    }
+}

@@ -1,0 +1,77 @@
+//! Activations.
+
+use std::ops::Range;
+
+use crate::memory::{Line, Shared, grown};
+
+/// Rows of `f32`, one after another.
+#[derive(Default)]
+pub struct Buffer {
+    lines: Vec<Line>,
+    rows: usize,
+    width: usize,
+}
+
+impl Buffer {
+    /// A buffer that holds `values` in rows of `width`.
+    pub fn new(width: usize, values: &[f32]) -> Self {
+        let mut buffer = Self::default();
+        buffer.reshape(values.len() / width, width).copy_from_slice(values);
+        buffer
+    }
+
+    /// All the rows.
+    #[inline(always)]
+    pub fn values(&self) -> &[f32] {
+        &bytemuck::cast_slice(&self.lines)[..self.rows * self.width]
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.width
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&self, row: usize) -> &[f32] {
+        &self.values()[row * self.width..][..self.width]
+    }
+
+    /// Gives the buffer a shape. If it had that shape, it keeps its values.
+    pub(crate) fn reshape(&mut self, rows: usize, width: usize) -> &mut [f32] {
+        (self.rows, self.width) = (rows, width);
+        grown(&mut self.lines, rows * width)
+    }
+
+    /// [`Buffer::reshape`], for the tasks of a job to write.
+    pub(crate) fn share(&mut self, rows: usize, width: usize) -> SharedBuffer<'_> {
+        SharedBuffer { values: Shared::new(self.reshape(rows, width)), width }
+    }
+}
+
+/// A buffer whose parts are written by different tasks.
+pub(crate) struct SharedBuffer<'a> {
+    values: Shared<'a, f32>,
+    width: usize,
+}
+
+impl SharedBuffer<'_> {
+    /// # Safety
+    /// No other live part may include these columns of this row.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref, reason = "the caller promises exclusive use")]
+    pub unsafe fn part(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
+        assert!(columns.end <= self.width);
+        let start = row * self.width;
+        // SAFETY: the columns are within the row, and the caller has them alone.
+        unsafe { self.values.part(start + columns.start..start + columns.end) }
+    }
+
+    /// The address of one value, for prefetching.
+    #[inline(always)]
+    pub fn address(&self, row: usize, column: usize) -> *const f32 {
+        self.values.address(row * self.width + column)
+    }
+}

@@ -1,0 +1,258 @@
+//! Instruction sets. Each file here holds primitives and tile sizes; the algorithms are written
+//! once, over [`Simd`], with vectors of 16 lanes whatever the width of the registers.
+
+use std::{
+    fmt,
+    ops::{Add, Div, Mul, Sub},
+};
+
+/// Implements the four arithmetic operators of a float vector made of an array of registers.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operators {
+    ($vector:ty, $each:ident, $($trait:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$trait for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self($each!(i => $intrinsic(self.0[i], other.0[i])))
+            }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+pub(crate) mod portable;
+
+/// Lanes in a vector.
+pub(crate) const LANES: usize = 16;
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(pub(crate) Level);
+
+/// Each variant holds the proof that its instructions exist.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Level {
+    Portable(portable::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2Vnni(avx2::Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(avx512::Avx512<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(neon::Neon<true>),
+}
+
+/// Evaluates `$body`, compiled for the instruction set, with `$simd` bound to its [`Simd`].
+macro_rules! dispatch {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        dispatch!(@levels $isa, $simd, $body, Portable all(),
+            Avx2 target_arch = "x86_64", Avx2Vnni target_arch = "x86_64",
+            Avx512 target_arch = "x86_64", Avx512Vnni target_arch = "x86_64",
+            Neon target_arch = "aarch64", NeonDot target_arch = "aarch64")
+    };
+    (@levels $isa:expr, $simd:ident, $body:expr, $($level:ident $target:meta),*) => {
+        match $isa.0 {$(
+            #[cfg($target)]
+            $crate::isa::Level::$level($simd) => $crate::isa::Simd::enter($simd, #[inline(always)] || $body),
+        )*}
+    };
+}
+
+impl Isa {
+    /// The instruction sets of this CPU, slowest first.
+    pub fn available() -> Vec<Self> {
+        let levels = [
+            Some(Level::Portable(portable::Portable)),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Level::Avx2Vnni),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Level::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Level::Avx512Vnni),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Level::Neon),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Level::NeonDot),
+        ];
+        levels.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The fastest instruction set of this CPU.
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self(Level::Portable(portable::Portable)))
+    }
+
+    /// The instruction set called `name`, if this CPU has it.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::available().into_iter().find(|isa| isa.name().eq_ignore_ascii_case(name))
+    }
+
+    /// The name that [`Isa::named`] takes.
+    pub fn name(self) -> &'static str {
+        fn name_of<S: Simd>(_: S) -> &'static str {
+            S::NAME
+        }
+        dispatch!(self, |simd| name_of(simd))
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// How much of a product stays in registers. No result depends on it.
+pub(crate) struct Tiles {
+    /// Whether there are registers for both halves of a panel, and for several vectors of a
+    /// recurrence, at once.
+    pub roomy: bool,
+    /// Tokens in a tile of quantized weights.
+    pub int_tokens: usize,
+    /// Tokens in a tile of float weights.
+    pub float_tokens: usize,
+}
+
+/// An instruction set's primitives. A value of the type proves that the CPU has them, and vectors
+/// can be made only from such a value, so everything here is safe to call.
+///
+/// Callers must be `#[inline(always)]` all the way up to [`Simd::enter`], or each primitive
+/// becomes a function call.
+pub(crate) trait Simd: Copy {
+    /// 16 `f32`.
+    type Floats: Floats;
+    /// 16 `i32`, or the same bits as 16 quads of bytes.
+    type Ints: Copy;
+
+    const NAME: &'static str;
+    const TILES: Tiles;
+    /// What [`Simd::dot_signed`] adds to each weight, where the instruction wants them unsigned.
+    const SIGNED_OFFSET: i32;
+
+    /// Calls `kernel` in a function of its own that is compiled for this instruction set.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn load_f16(self, values: &[u16; LANES]) -> Self::Floats;
+    fn load_bf16(self, values: &[u16; LANES]) -> Self::Floats;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
+    fn splat(self, value: f32) -> Self::Floats;
+
+    fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::Ints;
+    fn to_bytes(self, bytes: Self::Ints) -> [u8; 4 * LANES];
+    fn splat_int(self, value: i32) -> Self::Ints;
+    fn to_floats(self, ints: Self::Ints) -> Self::Floats;
+    /// In each byte, moves the `len` bits at `from` to `to` and clears the rest.
+    fn bit_field(self, bytes: Self::Ints, from: u32, len: u32, to: u32) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+
+    /// Opens a series of [`Simd::dot`] that will be added to `sums`.
+    ///
+    /// Without a dot instruction a series runs in pairs of 16-bit sums, so it must be short
+    /// enough that they cannot overflow.
+    #[inline(always)]
+    fn dot_open(self, sums: Self::Ints) -> Self::Ints {
+        sums
+    }
+    /// Adds to each lane the dot product of its four `codes` (0 to 63) and four signed `inputs`.
+    fn dot(self, series: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
+    /// The `sums` that the series was opened with, plus the series.
+    #[inline(always)]
+    fn dot_close(self, _sums: Self::Ints, series: Self::Ints) -> Self::Ints {
+        series
+    }
+    /// Adds to each lane the dot product of its four signed `weights`, each plus
+    /// [`Simd::SIGNED_OFFSET`], and four `inputs` (−127 to 127).
+    fn dot_signed(self, sums: Self::Ints, weights: Self::Ints, inputs: Self::Ints) -> Self::Ints;
+
+    #[inline(always)]
+    fn zero(self) -> Self::Floats {
+        self.splat(0.0)
+    }
+
+    /// Loads the 16 values from `values[at]` on, with zeros for those past the end.
+    #[inline(always)]
+    fn load_at(self, values: &[f32], at: usize) -> Self::Floats {
+        match values.get(at..at + LANES).and_then(<[f32]>::first_chunk) {
+            Some(whole) => self.load(whole),
+            None => self.load(&padded_tail(values, at)),
+        }
+    }
+}
+
+#[cold]
+fn padded_tail(values: &[f32], at: usize) -> [f32; LANES] {
+    std::array::from_fn(|lane| values.get(at + lane).copied().unwrap_or(0.0))
+}
+
+#[cold]
+fn store_tail(lanes: [f32; LANES], values: &mut [f32], at: usize) {
+    values.iter_mut().skip(at).zip(lanes).for_each(|(value, lane)| *value = lane);
+}
+
+/// A vector of 16 `f32`.
+pub(crate) trait Floats:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    fn to_array(self) -> [f32; LANES];
+    /// Rounds to nearest.
+    fn to_f16(self) -> [u16; LANES];
+    /// Converts whole numbers from −127 to 127.
+    fn to_i8(self) -> [i8; LANES];
+    /// `self · factor + addend`, rounded once where the CPU can.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// A NaN in `other` is passed on.
+    fn max(self, other: Self) -> Self;
+    /// A NaN in `other` is passed on.
+    fn min(self, other: Self) -> Self;
+    /// Shifts each lane's bits left by 23, so that its low bits become a float's exponent.
+    fn low_bits_to_exponent(self) -> Self;
+    /// Adds lanes 8 apart, then 4, 2 and 1 apart.
+    fn sum(self) -> f32;
+    fn largest(self) -> f32;
+
+    /// Stores the lanes from `values[at]` on, dropping those past the end.
+    #[inline(always)]
+    fn store_at(self, values: &mut [f32], at: usize) {
+        match values.get_mut(at..at + LANES).and_then(<[f32]>::first_chunk_mut) {
+            Some(whole) => *whole = self.to_array(),
+            None => store_tail(self.to_array(), values, at),
+        }
+    }
+}
+
+/// The byte whose `len` bits at `to` are set.
+#[inline(always)]
+const fn field_mask(len: u32, to: u32) -> u8 {
+    ((1 << len) - 1) << to
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults and changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}

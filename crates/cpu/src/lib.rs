@@ -1,0 +1,30 @@
+//! The CPU back end: vector kernels chosen at run time, and the threads that run them.
+#![allow(unsafe_code, reason = "intrinsics, and tasks that write disjoint parts of one buffer")]
+#![allow(clippy::needless_range_loop, reason = "register tiles are arrays indexed by constant loops")]
+
+#[macro_use]
+mod isa;
+
+mod attention;
+mod backend;
+mod buffer;
+mod cache;
+mod limits;
+mod math;
+mod matmul;
+mod memory;
+mod norm;
+mod os;
+mod pool;
+mod recurrent;
+mod wkv;
+
+pub use backend::{Cpu, State};
+pub use buffer::Buffer;
+pub use cache::Cache;
+pub use isa::Isa;
+pub use limits::Limits;
+pub use matmul::Matrix;
+pub use os::default_threads;
+pub use pool::Pool;
+pub use recurrent::Recurrent;

@@ -1,0 +1,47 @@
+//! Elementwise functions. They are our own polynomials, so that a value's result does not depend
+//! on its lane or on the system's math library.
+
+use redpoll_core::backend::Activation;
+
+use crate::isa::{Floats, Simd};
+
+/// Adding this to a float of magnitude below 2²² rounds it to a whole number, ties to even, and
+/// leaves that number in the low bits.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
+/// `eˣ` to 2 units in the last place. It is exactly 0 below −87.7, exactly 1 at 0, and `e⁸⁸` above 88.
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    // ln 2 in two parts, the first short enough that its product with n is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+    // x = n · ln 2 + r. The low bits of `biased` are n + 127, the exponent field of 2ⁿ.
+    let x = s.splat(88.0).min(s.splat(-88.0).max(x));
+    let biased = x.mul_add(s.splat(std::f32::consts::LOG2_E), s.splat(ROUNDER + 127.0));
+    let n = biased - s.splat(ROUNDER + 127.0);
+    let r = n.mul_add(s.splat(-LN_2[1]), n.mul_add(s.splat(-LN_2[0]), x));
+    let mut series = s.splat(1.0 / 5040.0);
+    for coefficient in TAYLOR {
+        series = series.mul_add(r, s.splat(coefficient));
+    }
+    series * biased.low_bits_to_exponent()
+}
+
+#[inline(always)]
+fn sigmoid<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    s.splat(1.0) / (s.splat(1.0) + exp(s, s.zero() - x))
+}
+
+#[inline(always)]
+pub(crate) fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
+    match activation {
+        Activation::Identity => x,
+        Activation::Tanh => sigmoid(s, x + x).mul_add(s.splat(2.0), s.splat(-1.0)),
+        Activation::Sigmoid => sigmoid(s, x),
+        Activation::Silu => x * sigmoid(s, x),
+        Activation::ReluSquared => s.zero().max(x) * s.zero().max(x),
+        Activation::Decay6 => exp(s, s.zero() - exp(s, x)),
+        Activation::Decay7 => exp(s, s.splat(-0.606_531) * sigmoid(s, x)),
+    }
+}

@@ -1,0 +1,138 @@
+//! Computes a projection's input and arranges it as the kernels read it: for each chunk of
+//! columns, every token's part.
+
+use std::{ops::Range, ptr};
+
+use bytemuck::cast_slice_mut;
+use redpoll_core::{backend::Input, blocks::RUN};
+
+use super::{
+    float,
+    int::{self, InputRun},
+    layout::{Codes, F16_SCALES, Layout},
+};
+use crate::{
+    Buffer, Cpu,
+    isa::{Floats, LANES, Simd},
+    memory::{Line, Shared},
+};
+
+/// An input in the form that one kind of matrix needs.
+#[derive(Clone, Copy)]
+pub(super) struct Prepared<'a> {
+    input: Input<'a, Cpu>,
+    /// What the input is rounded for, or `None` if it stays in floats.
+    codes: Option<Codes>,
+    /// Its first line in the job's memory.
+    start: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl<'a> Prepared<'a> {
+    pub fn new(input: Input<'a, Cpu>, layout: Layout, start: usize) -> Self {
+        let (first, others) = match input {
+            Input::Plain(x) => (x, [None, None]),
+            Input::Product(x, y) => (x, [Some(y), None]),
+            Input::Mix { x, offset, .. } => (&x.current, [Some(&x.previous), offset]),
+        };
+        let (rows, columns) = (first.rows(), first.width());
+        assert!(others.into_iter().flatten().all(|other| (other.rows(), other.width()) == (rows, columns)));
+        let codes = match layout {
+            Layout::Codes(codes) => Some(Codes { scales: F16_SCALES, ..codes }),
+            _ => None,
+        };
+        Self { input, codes, start, rows, columns }
+    }
+
+    /// Whether `other` would hold the same bytes.
+    pub fn serves(&self, other: &Self) -> bool {
+        let same_input = match (self.input, other.input) {
+            (Input::Plain(a), Input::Plain(b)) => ptr::eq(a, b),
+            (Input::Mix { x: a, share: b, offset: None }, Input::Mix { x, share, offset: None }) => {
+                ptr::eq(a, x) && ptr::eq(b, share)
+            }
+            _ => false,
+        };
+        same_input && self.codes == other.codes
+    }
+
+    pub fn chunk_columns(&self) -> usize {
+        if self.codes.is_some() { int::CHUNK_RUNS * RUN } else { float::CHUNK }
+    }
+
+    /// The lines of the job's memory that hold one chunk of some rows.
+    pub fn lines(&self, chunk: usize, rows: Range<usize>) -> Range<usize> {
+        let part = if self.codes.is_some() { size_of::<int::Inputs>() } else { size_of::<float::Inputs>() };
+        let line = |row| self.start + (chunk * self.rows + row) * (part / Line::BYTES);
+        line(rows.start)..line(rows.end)
+    }
+
+    /// The line after its last.
+    pub fn end(&self) -> usize {
+        self.lines(self.columns.div_ceil(self.chunk_columns()), 0..0).end
+    }
+
+    /// Writes one row's parts.
+    ///
+    /// # Safety
+    /// Nothing else may use that row's parts of `memory` meanwhile.
+    #[inline(always)]
+    pub unsafe fn write_row<S: Simd>(&self, s: S, row: usize, memory: &Shared<'_, Line>) {
+        let source = Source::of(self.input, row);
+        for (chunk, start) in (0..self.columns).step_by(self.chunk_columns()).enumerate() {
+            // SAFETY: the caller has this row's parts alone.
+            let part = unsafe { memory.part(self.lines(chunk, row..row + 1)) };
+            let columns = start..self.columns.min(start + self.chunk_columns());
+            if let Some(codes) = self.codes {
+                for (run, at) in cast_slice_mut(part).iter_mut().zip(columns.step_by(RUN)) {
+                    *run = InputRun::new(s, [source.load(s, at), source.load(s, at + LANES)], codes);
+                }
+            } else {
+                for (lanes, at) in
+                    cast_slice_mut::<_, [f32; LANES]>(part).iter_mut().zip(columns.step_by(LANES))
+                {
+                    *lanes = source.load(s, at).to_array();
+                }
+            }
+        }
+    }
+}
+
+/// One row of an [`Input`].
+enum Source<'a> {
+    Plain(&'a [f32]),
+    Product(&'a [f32], &'a [f32]),
+    Mix { current: &'a [f32], previous: &'a [f32], share: &'a [f32], offset: Option<&'a [f32]> },
+}
+
+impl<'a> Source<'a> {
+    #[inline(always)]
+    fn of(input: Input<'a, Cpu>, row: usize) -> Self {
+        match input {
+            Input::Plain(x) => Self::Plain(x.row(row)),
+            Input::Product(x, y) => Self::Product(x.row(row), y.row(row)),
+            Input::Mix { x, share, offset } => Self::Mix {
+                current: x.current.row(row),
+                previous: x.previous.row(row),
+                share: Buffer::values(share),
+                offset: offset.map(|offset| offset.row(row)),
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(&self, s: S, at: usize) -> S::Floats {
+        match *self {
+            Self::Plain(x) => s.load_at(x, at),
+            Self::Product(x, y) => s.load_at(x, at) * s.load_at(y, at),
+            Self::Mix { current, previous, share, offset } => {
+                let (current, mut share) = (s.load_at(current, at), s.load_at(share, at));
+                if let Some(offset) = offset {
+                    share = share + s.load_at(offset, at);
+                }
+                share.mul_add(s.load_at(previous, at) - current, current)
+            }
+        }
+    }
+}

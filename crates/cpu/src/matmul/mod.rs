@@ -1,0 +1,192 @@
+//! Grouped projections: one job prepares the inputs, and one multiplies every panel of every matrix.
+//!
+//! Tasks divide the outputs, never a sum, and each sum runs over the columns in order. So a row's
+//! result is the same in any tile, on any thread, beside any other rows.
+
+pub(crate) mod float;
+mod inputs;
+mod int;
+mod layout;
+mod matrix;
+mod tile;
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use redpoll_core::backend::{Activation, Linear, MAX_GROUP};
+
+pub use self::matrix::Matrix;
+use self::{
+    inputs::Prepared,
+    int::UnpackedRun,
+    layout::{Codes, F16_SCALES, F32_SCALES, Layout, SUB_SCALES, quantized_types},
+};
+pub(crate) use self::{layout::PANEL, tile::Sums};
+use crate::{
+    Buffer, Cpu,
+    buffer::SharedBuffer,
+    isa::{Floats, LANES, Simd, prefetch},
+    math::activate,
+    memory::{Line, Shared, grown},
+};
+
+/// The most tokens in a task: enough to hide unpacking the weights, and few enough that their
+/// inputs stay in the second-level cache.
+const TASK_TOKENS: usize = 128;
+/// The least work in a task, as lines of weights times tokens: a microsecond or so.
+const TASK_LINES: usize = 256;
+/// Inputs that one task prepares, at least.
+const TASK_INPUTS: usize = 8192;
+
+const SUMS_LINES: usize = TASK_TOKENS * size_of::<Sums>() / Line::BYTES;
+const SCRATCH_LINES: usize = SUMS_LINES + int::CHUNK_RUNS * size_of::<UnpackedRun>() / Line::BYTES;
+
+/// A [`Linear`] whose output the tasks share.
+struct Projection<'a> {
+    matrix: &'a Matrix,
+    input: Prepared<'a>,
+    bias: Option<&'a [f32]>,
+    activation: Activation,
+    gate: Option<&'a Buffer>,
+    accumulate: bool,
+    output: SharedBuffer<'a>,
+    /// Its tasks among those of one block of tokens.
+    tasks: Range<usize>,
+    panels_per_task: usize,
+}
+
+pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
+    assert!(group.len() <= MAX_GROUP);
+    let mut inputs: [Option<Prepared<'_>>; MAX_GROUP] = [None; MAX_GROUP];
+    let mut projections: [Option<Projection<'_>>; MAX_GROUP] = Default::default();
+    let (mut distinct, mut lines, mut tasks, mut rows) = (0, 0, 0, None);
+    for (linear, projection) in group.iter_mut().zip(&mut projections) {
+        let matrix = linear.matrix;
+        let wanted = Prepared::new(linear.input, matrix.layout, lines);
+        assert_eq!((wanted.rows, wanted.columns), (*rows.get_or_insert(wanted.rows), matrix.columns));
+        let input =
+            inputs.iter().flatten().find(|input| input.serves(&wanted)).copied().unwrap_or_else(|| {
+                inputs[distinct] = Some(wanted);
+                (distinct, lines) = (distinct + 1, wanted.end());
+                wanted
+            });
+        let is_shaped = |buffer: &Buffer| (buffer.rows(), buffer.width()) == (input.rows, matrix.rows);
+        assert!((!linear.accumulate || is_shaped(linear.output)) && linear.gate.is_none_or(is_shaped));
+        let panels_per_task = TASK_LINES.div_ceil(matrix.panel(0).len() * input.rows.max(1));
+        let first_task = tasks;
+        tasks += matrix.panels().div_ceil(panels_per_task);
+        *projection = Some(Projection {
+            matrix,
+            input,
+            bias: linear.bias.map(Buffer::values),
+            activation: linear.activation,
+            gate: linear.gate,
+            accumulate: linear.accumulate,
+            output: linear.output.share(input.rows, matrix.rows),
+            tasks: first_task..tasks,
+            panels_per_task,
+        });
+    }
+    let Some(rows @ 1..) = rows else { return };
+    let (isa, memory) = (cpu.isa, grown::<Line>(&mut cpu.inputs, lines));
+
+    let shared = Shared::new(memory);
+    let widest = inputs.iter().flatten().map(|input| input.columns).max().unwrap_or(1);
+    cpu.pool.run_ranges(rows * distinct, TASK_INPUTS.div_ceil(widest), |parts| {
+        dispatch!(isa, |s| for part in parts {
+            if let Some(input) = &inputs[part % distinct] {
+                // SAFETY: each row of each input is in one task, and inputs have their own lines.
+                unsafe { input.write_row(s, part / distinct, &shared) };
+            }
+        })
+    });
+
+    let (memory, blocks) = (&*memory, rows.div_ceil(TASK_TOKENS));
+    let block_rows = rows.div_ceil(blocks);
+    cpu.pool.run_with_scratch(blocks * tasks, SCRATCH_LINES, |task, scratch| {
+        let (block, task) = (task / tasks, task % tasks);
+        let rows = block * block_rows..rows.min((block + 1) * block_rows);
+        for projection in projections.iter().flatten().filter(|projection| projection.tasks.contains(&task)) {
+            let first = (task - projection.tasks.start) * projection.panels_per_task;
+            dispatch!(isa, |s| for panel in
+                first..projection.matrix.panels().min(first + projection.panels_per_task)
+            {
+                let sums = projection.multiply(s, panel, rows.clone(), memory, scratch);
+                // SAFETY: each panel of each block of rows is in one task.
+                unsafe { projection.finish(s, panel, rows.clone(), sums) };
+            });
+        }
+    });
+}
+
+impl Projection<'_> {
+    /// The products of one panel with some rows of the input.
+    #[inline(always)]
+    fn multiply<'s, S: Simd>(
+        &self,
+        s: S,
+        panel: usize,
+        rows: Range<usize>,
+        memory: &[Line],
+        scratch: &'s mut [Line],
+    ) -> &'s [Sums] {
+        let (sums, scratch) = scratch.split_at_mut(SUMS_LINES);
+        let sums = &mut cast_slice_mut::<_, Sums>(sums)[..rows.len()];
+        sums.fill(Sums::default());
+        let (layout, chunk_columns) = (self.matrix.layout, self.input.chunk_columns());
+        for (chunk, weights) in self.matrix.panel(panel).chunks(layout.panel_lines(chunk_columns)).enumerate()
+        {
+            let columns = chunk_columns.min(self.matrix.columns - chunk * chunk_columns);
+            let inputs = &memory[self.input.lines(chunk, rows.clone())];
+            macro_rules! table {
+                ($($name:ident $bits:literal $min:literal $scales:ident),*) => {
+                    match layout {
+                        Layout::F32 => float::multiply::<S, float::F32>(s, cast_slice(weights), cast_slice(inputs), sums),
+                        Layout::F16 => float::multiply::<S, float::F16>(s, cast_slice(weights), cast_slice(inputs), sums),
+                        Layout::BF16 => float::multiply::<S, float::BF16>(s, cast_slice(weights), cast_slice(inputs), sums),
+                        $(Layout::Codes(Codes { bits: $bits, min: $min, scales: $scales }) => {
+                            let scratch = cast_slice_mut(scratch);
+                            int::multiply::<S, $bits, $min, $scales>(s, (weights, columns), cast_slice(inputs), sums, scratch);
+                        })*
+                        Layout::Codes(other) => unreachable!("no type is packed as {other:?}"),
+                    }
+                };
+            }
+            quantized_types!(table);
+        }
+        sums
+    }
+
+    /// Applies the bias, the activation and the gate, and writes the outputs.
+    ///
+    /// # Safety
+    /// Nothing else may use this panel's columns of these rows of the output meanwhile.
+    #[inline(always)]
+    unsafe fn finish<S: Simd>(&self, s: S, panel: usize, rows: Range<usize>, sums: &[Sums]) {
+        /// Rows lie too far apart for the CPU to see the pattern.
+        const ROWS_AHEAD: usize = 6;
+        let columns = self.matrix.panel_rows(panel);
+        for (row, sums) in rows.zip(sums) {
+            // SAFETY: the caller has these alone.
+            let output = unsafe { self.output.part(row, columns.clone()) };
+            for (half, sums) in sums.iter().enumerate() {
+                let column = columns.start + half * LANES;
+                if row + ROWS_AHEAD < self.input.rows {
+                    prefetch(self.output.address(row + ROWS_AHEAD, column));
+                }
+                let mut y = s.load(sums);
+                if let Some(bias) = self.bias {
+                    y = y + s.load_at(bias, column);
+                }
+                y = activate(s, self.activation, y);
+                if let Some(gate) = self.gate {
+                    y = y * s.load_at(gate.row(row), column);
+                }
+                if self.accumulate {
+                    y = y + s.load_at(output, half * LANES);
+                }
+                y.store_at(output, half * LANES);
+            }
+        }
+    }
+}
