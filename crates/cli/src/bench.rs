@@ -1,0 +1,122 @@
+//! `redpoll bench`.
+
+use std::{
+    io::{self, Write},
+    time::Instant,
+};
+
+use anyhow::Result;
+use clap::value_parser;
+use redpoll::{Output, Runner, Segment, State, internal};
+use serde_json::json;
+
+use crate::model::ModelArgs;
+
+/// Time reading a prompt and generating, on made-up tokens
+#[derive(clap::Args)]
+pub struct Bench {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Tokens of each sequence's prompt
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    prompt: u32,
+    /// Tokens to generate for each sequence, after its prompt
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    generate: u32,
+    /// Sequences that run together; their speeds are summed
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024))]
+    batch: u32,
+    /// Runs to take the medians of
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=1000))]
+    repeat: u32,
+    /// Also measure the machine's memory bandwidth and arithmetic, which takes 1 GiB, and report
+    /// the share reached of each
+    #[arg(long)]
+    limits: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Bench {
+    pub fn run(self) -> Result<()> {
+        let start = Instant::now();
+        let model = self.model.load()?;
+        let mut runner = Runner::new(&model, self.model.threads);
+        runner.eval(&mut model.new_state()?, &[0])?;
+        let first_token_s = start.elapsed().as_secs_f64();
+
+        let mut states = (0..self.batch).map(|_| model.new_state()).collect::<Result<Vec<_>, _>>()?;
+        let (mut prefill, mut decode) = (Vec::new(), Vec::new());
+        for _ in 0..self.repeat {
+            states.iter_mut().for_each(State::reset);
+            prefill.push(speed(&mut runner, &mut states, 1, self.prompt as usize)?);
+            decode.push(speed(&mut runner, &mut states, self.generate as usize, 1)?);
+        }
+        let (prefill, decode) = (median(prefill), median(decode));
+
+        let mut report = json!({
+            "prefill_tok_s": prefill,
+            "decode_tok_s": decode,
+            "first_token_s": first_token_s,
+            "prompt": self.prompt,
+            "generate": self.generate,
+            "batch": self.batch,
+            "threads": runner.threads(),
+            "kernels": model.info().kernels,
+        });
+        let mut lines = vec![
+            format!("kernels      {}, {} threads", model.info().kernels, runner.threads()),
+            format!("first token  {first_token_s:.2} s"),
+            format!("prefill      {prefill:.1} tokens/s"),
+            format!("decode       {decode:.1} tokens/s"),
+        ];
+        if self.limits {
+            let (limits, cost) = (internal::measure_limits(&mut runner)?, internal::cost(&model));
+            // A step reads the matrices once, however many sequences it has.
+            let bandwidth_share = decode / f64::from(self.batch) * cost.bytes as f64 / limits.bandwidth;
+            let ideal_s =
+                cost.int_products as f64 / limits.int_rate + cost.float_products as f64 / limits.float_rate;
+            let (bandwidth, int_peak, float_peak) =
+                (limits.bandwidth / 1e9, limits.int_rate / 1e9, limits.float_rate / 1e9);
+            report["bandwidth_gb_s"] = json!(bandwidth);
+            report["int8_peak_gmac_s"] = json!(int_peak);
+            report["f32_peak_gmac_s"] = json!(float_peak);
+            report["decode_bandwidth_share"] = json!(bandwidth_share);
+            report["prefill_peak_share"] = json!(prefill * ideal_s);
+            lines.push(format!(
+                "memory       {bandwidth:.1} GB/s; decode reads {:.0}% of that",
+                100.0 * bandwidth_share
+            ));
+            lines.push(format!(
+                "arithmetic   {int_peak:.0} G int8 or {float_peak:.0} G f32 multiply-adds/s; prefill reaches {:.0}% of that",
+                100.0 * prefill * ideal_s
+            ));
+        }
+        let text = if self.json { report.to_string() } else { lines.join("\n") };
+        Ok(writeln!(io::stdout(), "{text}")?)
+    }
+}
+
+/// Tokens a second over `calls` calls, each of which gives every state `len` tokens and takes its logits.
+fn speed(runner: &mut Runner, states: &mut [State], calls: usize, len: usize) -> Result<f64> {
+    let vocab = runner.model().info().vocab_size;
+    let count = calls * states.len() * len;
+    // A prime step visits the whole vocabulary.
+    let tokens: Vec<u32> = (0..count).map(|index| ((7919 * index + 13) % vocab) as u32).collect();
+    let start = Instant::now();
+    for tokens in tokens.chunks(states.len() * len) {
+        let inputs = states.iter_mut().zip(tokens.chunks(len));
+        runner.forward(
+            &mut inputs
+                .map(|(state, tokens)| Segment::new(state, tokens, Output::LastLogits))
+                .collect::<Vec<_>>(),
+        )?;
+    }
+    Ok(count as f64 / start.elapsed().as_secs_f64())
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}

@@ -1,0 +1,44 @@
+//! The arguments that name a model and say how to load it.
+
+use std::path::PathBuf;
+
+use redpoll::{DType, LoadOptions, Model};
+
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A file or a folder
+    model: String,
+    /// Convert the weights to this type while loading, such as Q8_0 or Q4_0
+    #[arg(long, value_name = "TYPE")]
+    quant: Option<DType>,
+    /// Merge this LoRA file into the weights; may be repeated
+    #[arg(long, value_name = "FILE[:ALPHA]")]
+    lora: Vec<String>,
+    /// Start from the tuned RWKV state in this file
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
+    /// Threads to run on; 0 is one for each physical core
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub threads: usize,
+}
+
+impl ModelArgs {
+    pub fn options(&self) -> LoadOptions {
+        let mut options = LoadOptions::default().quant(self.quant).threads(self.threads);
+        for lora in &self.lora {
+            // A colon that no number follows is part of the path, as on Windows.
+            options = match lora.rsplit_once(':').map(|(path, alpha)| (path, alpha.parse())) {
+                Some((path, Ok(alpha))) => options.lora(path, Some(alpha)),
+                _ => options.lora(lora, None),
+            };
+        }
+        match &self.state {
+            Some(path) => options.tuned_state(path),
+            None => options,
+        }
+    }
+
+    pub fn load(&self) -> anyhow::Result<Model> {
+        Ok(Model::open(&self.model, &self.options())?)
+    }
+}

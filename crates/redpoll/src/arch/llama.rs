@@ -1,0 +1,127 @@
+//! Llama: grouped-query attention with rotary positions, and a gated feed-forward layer.
+
+use redpoll_core::backend::{
+    self, Activation, Backend, CacheShape, Input, Linear, MAX_ATTENTION_HEAD, Norm, StateShape,
+};
+use redpoll_formats::{Error, ErrorKind, LlamaConfig};
+
+use super::{
+    Block, Cost, Entry, Network, Scratch, Step,
+    loader::{Loaded, Loader},
+};
+
+pub(super) fn load<B: Backend>(
+    loader: &mut Loader<'_, B>,
+    config: &LlamaConfig,
+    exact_cache: bool,
+) -> Loaded<Network<B>> {
+    let &LlamaConfig { vocab, width, hidden, layers, heads, kv_heads, head_size, norm_eps, .. } = config;
+    if head_size > MAX_ATTENTION_HEAD {
+        let message = format!("head_dim is {head_size}, and at most {MAX_ATTENTION_HEAD} is supported");
+        return Err(Error::new(ErrorKind::Unsupported, message).into());
+    }
+    let (embedding, head) = if loader.has("lm_head.weight") {
+        let embedding = loader.table("model.embed_tokens.weight", [vocab, width])?;
+        (embedding, Some(loader.head("lm_head.weight", [vocab, width])?))
+    } else {
+        (loader.head("model.embed_tokens.weight", [vocab, width])?, None)
+    };
+    let mut blocks = Vec::<Box<dyn Block<B>>>::new();
+    for layer in 0..layers {
+        let loader = loader.at(format_args!("model.layers.{layer}."));
+        blocks.push(Box::new(Attention {
+            layer,
+            norm: loader.rms_norm("input_layernorm", width, norm_eps)?,
+            query: Affine::load(loader, "self_attn.q_proj", [heads * head_size, width])?,
+            key: Affine::load(loader, "self_attn.k_proj", [kv_heads * head_size, width])?,
+            value: Affine::load(loader, "self_attn.v_proj", [kv_heads * head_size, width])?,
+            output: Affine::load(loader, "self_attn.o_proj", [width, heads * head_size])?,
+        }));
+        blocks.push(Box::new(FeedForward {
+            norm: loader.rms_norm("post_attention_layernorm", width, norm_eps)?,
+            gate: Affine::load(loader, "mlp.gate_proj", [hidden, width])?,
+            up: Affine::load(loader, "mlp.up_proj", [hidden, width])?,
+            down: Affine::load(loader, "mlp.down_proj", [width, hidden])?,
+        }));
+    }
+    Ok(Network {
+        embedding,
+        entry: Entry::Rotations {
+            frequencies: loader.upload(&frequencies(config))?,
+            magnitude: config.rope.magnitude,
+        },
+        blocks,
+        norm: loader.at("").rms_norm("model.norm", width, norm_eps)?,
+        head,
+        state_shape: StateShape::Cache(CacheShape { layers, heads: kv_heads, head_size, exact: exact_cache }),
+        tuned_state: None,
+        cost: Cost::default(),
+        fingerprint: 0,
+    })
+}
+
+/// Radians a position, for each pair of a head's values.
+fn frequencies(LlamaConfig { rope, head_size, .. }: &LlamaConfig) -> Vec<f32> {
+    let frequency = |pair: usize| {
+        let divisor = rope.divisors.as_ref().map_or(1.0, |divisors| divisors[pair]);
+        (f64::from(rope.base).powf(-2.0 * pair as f64 / *head_size as f64) / f64::from(divisor)) as f32
+    };
+    (0..head_size / 2).map(frequency).collect()
+}
+
+/// A matrix, and its bias if it has one.
+struct Affine<B: Backend> {
+    matrix: B::Matrix,
+    bias: Option<B::Vector>,
+}
+
+impl<B: Backend> Affine<B> {
+    fn load(loader: &mut Loader<'_, B>, name: &str, shape: [usize; 2]) -> Loaded<Self> {
+        let matrix = loader.matrix(&format!("{name}.weight"), shape)?;
+        Ok(Self { matrix, bias: loader.optional_vector(&format!("{name}.bias"), shape[0])? })
+    }
+
+    fn store<'a>(&'a self, x: &'a B::Buffer, out: &'a mut B::Buffer) -> Linear<'a, B> {
+        Linear::store(&self.matrix, Input::Plain(x), out).bias(&self.bias)
+    }
+
+    fn add<'a>(&'a self, x: Input<'a, B>, out: &'a mut B::Buffer) -> Linear<'a, B> {
+        Linear::add(&self.matrix, x, out).bias(&self.bias)
+    }
+}
+
+struct Attention<B: Backend> {
+    layer: usize,
+    norm: Norm<B>,
+    query: Affine<B>,
+    key: Affine<B>,
+    value: Affine<B>,
+    output: Affine<B>,
+}
+
+impl<B: Backend> Block<B> for Attention<B> {
+    fn run(&self, backend: &mut B, step: &mut Step<'_, '_, B>, scratch: &mut Scratch<B>) {
+        let [x, query, key, value, y, ..] = &mut scratch.buffers;
+        backend.norm(&scratch.x, &self.norm, x);
+        backend.linear(&mut [self.query.store(x, query), self.key.store(x, key), self.value.store(x, value)]);
+        let op = backend::Attention { layer: self.layer, query, key, value, rotations: &scratch.entry };
+        backend.attention(step.segments, op, y);
+        backend.linear(&mut [self.output.add(Input::Plain(y), &mut scratch.x)]);
+    }
+}
+
+struct FeedForward<B: Backend> {
+    norm: Norm<B>,
+    gate: Affine<B>,
+    up: Affine<B>,
+    down: Affine<B>,
+}
+
+impl<B: Backend> Block<B> for FeedForward<B> {
+    fn run(&self, backend: &mut B, _: &mut Step<'_, '_, B>, scratch: &mut Scratch<B>) {
+        let [x, gate, up, ..] = &mut scratch.buffers;
+        backend.norm(&scratch.x, &self.norm, x);
+        backend.linear(&mut [self.gate.store(x, gate).then(Activation::Silu), self.up.store(x, up)]);
+        backend.linear(&mut [self.down.add(Input::Product(gate, up), &mut scratch.x)]);
+    }
+}

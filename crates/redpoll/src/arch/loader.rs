@@ -1,0 +1,201 @@
+//! Looks tensors up by name, checks their shapes, and copies them to a back end.
+
+use std::{collections::BTreeMap, fmt::Display};
+
+use redpoll_core::backend::{Backend, BackendError, Norm, Weights};
+use redpoll_formats::{Error as FileError, ErrorKind, Tensor, Tensors};
+
+use twox_hash::XxHash3_128;
+
+use crate::{DType, Error};
+
+/// A fault of the file stays apart until the caller has added the file's name.
+pub(crate) enum LoadError {
+    File(FileError),
+    Other(Error),
+}
+
+pub(super) type Loaded<T> = Result<T, LoadError>;
+
+impl From<FileError> for LoadError {
+    fn from(error: FileError) -> Self {
+        Self::File(error)
+    }
+}
+
+impl From<BackendError> for LoadError {
+    fn from(error: BackendError) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+/// What the matrices ask of the hardware for one token.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    /// Bytes of weights that are multiplied, the head's included. Embeddings are only looked up.
+    pub bytes: u64,
+    /// Multiply-adds with quantized weights, without the head's.
+    pub int_products: u64,
+    /// Multiply-adds with float weights, without the head's.
+    pub float_products: u64,
+}
+
+pub(super) struct Loader<'a, B: Backend> {
+    backend: &'a mut B,
+    tensors: &'a Tensors,
+    /// Each tensor that has been read, with a hash of its type and bytes.
+    digests: BTreeMap<String, u128>,
+    /// Goes before every name.
+    prefix: String,
+    cost: Cost,
+}
+
+impl<'a, B: Backend> Loader<'a, B> {
+    pub fn new(backend: &'a mut B, tensors: &'a Tensors) -> Self {
+        Self { backend, tensors, digests: BTreeMap::new(), prefix: String::new(), cost: Cost::default() }
+    }
+
+    /// Makes later names relative to `prefix`.
+    pub fn at(&mut self, prefix: impl Display) -> &mut Self {
+        self.prefix = prefix.to_string();
+        self
+    }
+
+    /// The cost of the matrices, and a hash of all the tensors that does not depend on their order.
+    pub fn finish(self) -> Loaded<(Cost, u128)> {
+        match self.tensors.keys().find(|name| !self.digests.contains_key(*name)) {
+            None => {
+                let records =
+                    self.digests.iter().flat_map(|(name, digest)| name.bytes().chain(digest.to_le_bytes()));
+                Ok((self.cost, XxHash3_128::oneshot(&records.collect::<Vec<u8>>())))
+            }
+            Some(name) => {
+                let name: String = name.chars().take(120).collect();
+                let message = format!(
+                    "tensor \"{name}\" is not part of this architecture: the model may be an unsupported variant"
+                );
+                Err(FileError::new(ErrorKind::Unsupported, message).into())
+            }
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(&format!("{}{name}", self.prefix))
+    }
+
+    fn find(&self, name: &str) -> Loaded<&'a Tensor> {
+        let name = format!("{}{name}", self.prefix);
+        let missing = || FileError::new(ErrorKind::MissingTensor, format!("tensor \"{name}\" is missing"));
+        Ok(self.tensors.get(&name).ok_or_else(missing)?)
+    }
+
+    fn shaped(&self, name: &str, shape: &[usize]) -> Loaded<&'a Tensor> {
+        let tensor = self.find(name)?;
+        if tensor.shape() != shape {
+            let message =
+                format!("tensor \"{}{name}\" has shape {:?}, not {shape:?}", self.prefix, tensor.shape());
+            return Err(FileError::new(ErrorKind::BadShape, message).into());
+        }
+        Ok(tensor)
+    }
+
+    /// The outermost size of a tensor, for widths that only the tensors give.
+    pub fn rows(&self, name: &str) -> Loaded<usize> {
+        Ok(self.find(name)?.shape().first().copied().unwrap_or(1))
+    }
+
+    pub fn values(&mut self, name: &str, shape: &[usize]) -> Loaded<Vec<f32>> {
+        let values = self.shaped(name, shape)?.to_f32()?;
+        self.record(
+            name,
+            DType::F32,
+            &values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>(),
+        );
+        Ok(values)
+    }
+
+    fn record(&mut self, name: &str, dtype: DType, bytes: &[u8]) {
+        let digest = XxHash3_128::oneshot(bytes) ^ XxHash3_128::oneshot(dtype.to_string().as_bytes());
+        self.digests.insert(format!("{}{name}", self.prefix), digest);
+    }
+
+    pub fn upload(&mut self, values: &[f32]) -> Loaded<B::Vector> {
+        Ok(self.backend.vector(values)?)
+    }
+
+    pub fn vector(&mut self, name: &str, len: usize) -> Loaded<B::Vector> {
+        let values = self.values(name, &[len])?;
+        self.upload(&values)
+    }
+
+    pub fn optional_vector(&mut self, name: &str, len: usize) -> Loaded<Option<B::Vector>> {
+        self.has(name).then(|| self.vector(name, len)).transpose()
+    }
+
+    pub fn layer_norm(&mut self, name: &str, width: usize, eps: f32) -> Loaded<Norm<B>> {
+        let bias = Some(self.vector(&format!("{name}.bias"), width)?);
+        Ok(Norm { bias, ..self.rms_norm(name, width, eps)? })
+    }
+
+    pub fn rms_norm(&mut self, name: &str, width: usize, eps: f32) -> Loaded<Norm<B>> {
+        Ok(Norm { weight: self.vector(&format!("{name}.weight"), width)?, bias: None, eps })
+    }
+
+    /// A matrix that every token is multiplied with.
+    pub fn matrix(&mut self, name: &str, shape: [usize; 2]) -> Loaded<B::Matrix> {
+        let [matrix] = self.matrices(name, &shape)?;
+        Ok(matrix)
+    }
+
+    /// A tensor whose rows are those of `N` matrices, one after another.
+    pub fn matrices<const N: usize>(&mut self, name: &str, shape: &[usize]) -> Loaded<[B::Matrix; N]> {
+        let tensor = self.shaped(name, shape)?;
+        let products = if tensor.dtype().is_quantized() {
+            &mut self.cost.int_products
+        } else {
+            &mut self.cost.float_products
+        };
+        *products += tensor.count() as u64;
+        self.cost.bytes += tensor.byte_len() as u64;
+        self.split(name, tensor)
+    }
+
+    /// A matrix that only gives logits, and that is the embedding too if the two are tied.
+    pub fn head(&mut self, name: &str, shape: [usize; 2]) -> Loaded<B::Matrix> {
+        self.cost.bytes += self.shaped(name, &shape)?.byte_len() as u64;
+        self.table(name, shape)
+    }
+
+    /// A matrix whose rows are only looked up.
+    pub fn table(&mut self, name: &str, shape: [usize; 2]) -> Loaded<B::Matrix> {
+        let tensor = self.shaped(name, &shape)?;
+        let [table] = self.split(name, tensor)?;
+        Ok(table)
+    }
+
+    fn split<const N: usize>(&mut self, name: &str, tensor: &Tensor) -> Loaded<[B::Matrix; N]> {
+        let (dtype, bytes) = (tensor.dtype(), tensor.bytes()?);
+        let columns = tensor.shape()[tensor.shape().len() - 1];
+        let rows = tensor.count() / columns / N;
+        let parts = bytes
+            .chunks(bytes.len() / N)
+            .map(|bytes| self.backend.matrix(Weights { dtype, rows, columns, bytes }));
+        let parts = parts.collect::<Result<_, _>>()?;
+        // After the back end, whose threads have brought the pages in.
+        self.record(name, dtype, &bytes);
+        Ok(array(parts))
+    }
+
+    /// `N` vectors, from `values(0)`, `values(1)`, ….
+    pub fn vectors<const N: usize>(
+        &mut self,
+        mut values: impl FnMut(&mut Self, usize) -> Loaded<Vec<f32>>,
+    ) -> Loaded<[B::Vector; N]> {
+        let vectors = (0..N).map(|index| values(self, index).and_then(|values| self.upload(&values)));
+        Ok(array(vectors.collect::<Loaded<_>>()?))
+    }
+}
+
+fn array<T, const N: usize>(items: Vec<T>) -> [T; N] {
+    items.try_into().unwrap_or_else(|items: Vec<T>| panic!("{} items for an array of {N}", items.len()))
+}

@@ -1,0 +1,146 @@
+//! What every version of RWKV shares: the outline, and the projections of the recurrent half.
+
+use redpoll_core::backend::{Backend, Memory, Norm, RecurrentShape, Segment, StateShape, Sublayer};
+use redpoll_formats::{RwkvConfig, RwkvVersion};
+
+use super::{
+    Block, Cost, Entry, Network, Scratch,
+    channel_mix::ChannelMix,
+    loader::{Loaded, Loader},
+    rwkv4, rwkv6, rwkv7,
+};
+
+const NORM_EPS: f32 = 1e-5;
+
+pub(super) fn load<B: Backend>(loader: &mut Loader<'_, B>, config: &RwkvConfig) -> Loaded<Network<B>> {
+    let &RwkvConfig { version, vocab, width, layers, heads, .. } = config;
+    // The two largest tensors go first, while there is the most room for their source pages.
+    let embedding = loader.table("emb.weight", [vocab, width])?;
+    let head = Some(loader.head("head.weight", [vocab, width])?);
+    let mut blocks = Vec::<Box<dyn Block<B>>>::new();
+    for layer in 0..layers {
+        let entry = Intake::load(loader, layer, Sublayer::TimeMix, width)?;
+        let projections = Projections::load(loader.at(format_args!("blocks.{layer}.att.")), width)?;
+        blocks.push(match version {
+            RwkvVersion::V4 => Box::new(rwkv4::TimeMix::load(loader, config, entry, projections)?),
+            RwkvVersion::V7 => Box::new(rwkv7::TimeMix::load(loader, config, entry, projections)?),
+            _ => Box::new(rwkv6::TimeMix::load(loader, config, entry, projections)?),
+        });
+        blocks.push(Box::new(ChannelMix::load(loader, config, layer)?));
+    }
+    let memory = match version {
+        RwkvVersion::V4 => Memory::Sums,
+        RwkvVersion::V7 => Memory::ValueByKey,
+        _ => Memory::KeyByValue,
+    };
+    let shape = RecurrentShape { layers, width, heads, memory };
+    Ok(Network {
+        tuned_state: tuned_state(loader, shape)?,
+        entry: Entry::Norm(embedding_norm(loader, width)?),
+        norm: loader.at("").layer_norm("ln_out", width, NORM_EPS)?,
+        state_shape: StateShape::Recurrent(shape),
+        cost: Cost::default(),
+        fingerprint: 0,
+        embedding,
+        blocks,
+        head,
+    })
+}
+
+pub(super) fn embedding_norm<B: Backend>(loader: &mut Loader<'_, B>, width: usize) -> Loaded<Norm<B>> {
+    loader.at("blocks.0.").layer_norm("ln0", width, NORM_EPS)
+}
+
+/// The flat state that the layers' `time_state` tensors make, if there are any.
+fn tuned_state<B: Backend>(loader: &mut Loader<'_, B>, shape: RecurrentShape) -> Loaded<Option<Vec<f32>>> {
+    if shape.memory == Memory::Sums || !loader.at("blocks.0.att.").has("time_state") {
+        return Ok(None);
+    }
+    let mut flat = Vec::new();
+    for layer in 0..shape.layers {
+        let heads = [shape.heads, shape.head_size(), shape.head_size()];
+        flat.resize(flat.len() + 2 * shape.width, 0.0);
+        flat.extend(loader.at(format_args!("blocks.{layer}.att.")).values("time_state", &heads)?);
+    }
+    Ok(Some(flat))
+}
+
+/// The start of each half of a layer: a norm, and the token shift.
+pub(super) struct Intake<B: Backend> {
+    pub layer: usize,
+    sublayer: Sublayer,
+    norm: Norm<B>,
+}
+
+impl<B: Backend> Intake<B> {
+    pub fn load(loader: &mut Loader<'_, B>, layer: usize, sublayer: Sublayer, width: usize) -> Loaded<Self> {
+        let name = if sublayer == Sublayer::TimeMix { "ln1" } else { "ln2" };
+        let norm = loader.at(format_args!("blocks.{layer}.")).layer_norm(name, width, NORM_EPS)?;
+        Ok(Self { layer, sublayer, norm })
+    }
+
+    /// Fills `scratch.shifted`.
+    pub fn run(&self, backend: &mut B, segments: &mut [Segment<'_, B>], scratch: &mut Scratch<B>) {
+        backend.norm_shift(
+            segments,
+            (self.layer, self.sublayer),
+            &scratch.x,
+            &self.norm,
+            &mut scratch.shifted,
+        );
+    }
+}
+
+/// The four square matrices of the recurrent half.
+pub(super) struct Projections<B: Backend> {
+    pub receptance: B::Matrix,
+    pub key: B::Matrix,
+    pub value: B::Matrix,
+    pub output: B::Matrix,
+}
+
+impl<B: Backend> Projections<B> {
+    fn load(loader: &mut Loader<'_, B>, width: usize) -> Loaded<Self> {
+        let mut square = |name| loader.matrix(name, [width, width]);
+        Ok(Self {
+            receptance: square("receptance.weight")?,
+            key: square("key.weight")?,
+            value: square("value.weight")?,
+            output: square("output.weight")?,
+        })
+    }
+}
+
+/// Two thin matrices whose product is a matrix of low rank.
+pub(super) struct LowRank<B: Backend> {
+    pub down: B::Matrix,
+    pub up: B::Matrix,
+}
+
+impl<B: Backend> LowRank<B> {
+    /// From the tensors `{name}1` and `{name}2`.
+    pub fn load(loader: &mut Loader<'_, B>, name: &str, inputs: usize, outputs: usize) -> Loaded<Self> {
+        let (down, up) = (format!("{name}1"), format!("{name}2"));
+        let rank = loader.rows(&down)?;
+        Ok(Self { down: loader.matrix(&down, [rank, inputs])?, up: loader.matrix(&up, [outputs, rank])? })
+    }
+}
+
+/// The previous token's share of the token shift, for each of `inputs`.
+pub(super) fn shares<B: Backend, const N: usize>(
+    loader: &mut Loader<'_, B>,
+    config: &RwkvConfig,
+    inputs: [char; N],
+) -> Loaded<[B::Vector; N]> {
+    loader.vectors(|loader, index| {
+        let (input, shape) = (inputs[index], [config.width]);
+        match config.version {
+            RwkvVersion::V7 => loader.values(&format!("x_{input}"), &shape),
+            RwkvVersion::V6 => loader.values(&format!("time_maa_{input}"), &shape),
+            // Before version 6 the files hold the current token's share.
+            _ => {
+                Ok(loader.values(&format!("time_mix_{input}"), &shape)?.iter().map(|own| 1.0 - own).collect())
+            }
+        }
+    })
+}

@@ -1,0 +1,69 @@
+//! The one error type.
+
+use redpoll_core::backend::BackendError;
+
+/// The result of anything that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, as one line that names the cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    pub(crate) file_kind: Option<redpoll_formats::ErrorKind>,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file cannot be opened or written.
+    Io,
+    /// A file is damaged, or is not what it should be.
+    BadFile,
+    /// A file is sound, but needs something that Redpoll does not implement.
+    Unsupported,
+    /// An argument or a setting is out of range, or does not fit the model.
+    InvalidArgument,
+    /// A sequence would outgrow the model's context.
+    ContextFull,
+    /// The device has too little memory, or has failed.
+    Device,
+    /// The caller stopped the work.
+    Cancelled,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), file_kind: None }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    /// The class of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl From<redpoll_formats::Error> for Error {
+    fn from(error: redpoll_formats::Error) -> Self {
+        use redpoll_formats::ErrorKind as File;
+        let kind = match error.kind() {
+            File::Open | File::Write => ErrorKind::Io,
+            File::Unsupported | File::BadTensorType | File::BadVersion => ErrorKind::Unsupported,
+            File::Cancelled => ErrorKind::Cancelled,
+            _ => ErrorKind::BadFile,
+        };
+        Self { kind, message: error.to_string(), file_kind: Some(error.kind()) }
+    }
+}
+
+impl From<BackendError> for Error {
+    fn from(error: BackendError) -> Self {
+        Self::new(ErrorKind::Device, error.0)
+    }
+}

@@ -1,0 +1,48 @@
+//! For Redpoll's own front ends and tests. Nothing here is covered by the compatibility promise.
+
+use redpoll_cpu::{Isa, Limits};
+use redpoll_formats::{Checkpoint, ErrorKind as FileErrorKind};
+
+use crate::{Error, LoadOptions, Model, Result, Runner, State};
+
+/// Loads a checkpoint that the caller has opened, and perhaps changed.
+pub fn model_from_checkpoint(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Model> {
+    Model::from_checkpoint(checkpoint, options)
+}
+
+/// What exactly was wrong with a model file, if that is what `error` is about.
+pub fn file_error_kind(error: &Error) -> Option<FileErrorKind> {
+    error.file_kind
+}
+
+/// A runner on other kernels than the model's.
+pub fn runner_with_isa(model: &Model, threads: usize, isa: Isa) -> Runner {
+    Runner::with_isa(model, threads, isa)
+}
+
+/// [`State::import_flat`] on the runner's threads.
+pub fn import_flat(runner: &mut Runner, state: &mut State, flat: &[f32]) -> Result<()> {
+    state.import_flat_on(flat, Some(runner.cpu.pool()))
+}
+
+/// [`State::export_flat`] on the runner's threads.
+pub fn export_flat(runner: &mut Runner, state: &State, flat: &mut [f32]) -> Result<()> {
+    state.export_flat_on(flat, Some(runner.cpu.pool()))
+}
+
+/// What the hardware can do on the runner's threads.
+pub fn measure_limits(runner: &mut Runner) -> Result<Limits> {
+    Ok(Limits::measure(&mut runner.cpu)?)
+}
+
+pub use crate::arch::Cost;
+
+/// A hash of everything in a model that changes its results.
+pub fn fingerprint(model: &Model) -> u128 {
+    model.0.network.fingerprint
+}
+
+/// The work of one token.
+pub fn cost(model: &Model) -> Cost {
+    model.0.network.cost
+}

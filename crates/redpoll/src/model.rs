@@ -1,0 +1,139 @@
+//! Loaded weights.
+
+use std::{fmt, path::Path, sync::Arc};
+
+use redpoll_core::backend::StateShape;
+use redpoll_cpu::{Cpu, Isa};
+use redpoll_formats::{Architecture, Checkpoint, RwkvVersion};
+
+use crate::{
+    DType, LoadOptions, Result, State,
+    arch::{LoadError, Network},
+    options::{chosen_isa, thread_count},
+};
+
+/// A language model. Clones share the weights, and any number of threads may use them at once.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Loaded>);
+
+pub(crate) struct Loaded {
+    pub network: Network<Cpu>,
+    pub isa: Isa,
+    pub info: ModelInfo,
+}
+
+/// A description of a [`Model`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ModelInfo {
+    /// `rwkv4`, `rwkv5.1`, `rwkv5.2`, `rwkv6`, `rwkv7`, `rwkv7a` or `llama`.
+    pub architecture: &'static str,
+    /// The kind of file that it came from, for display.
+    pub format: String,
+    /// Logits for each token.
+    pub vocab_size: usize,
+    /// Channels of the hidden state.
+    pub width: usize,
+    /// Number of layers.
+    pub layers: usize,
+    /// Heads of the recurrence, or query heads.
+    pub heads: usize,
+    /// The most tokens in a sequence. RWKV has no limit.
+    pub context: Option<usize>,
+    /// Floats in an RWKV state in librwkv's flat layout.
+    pub flat_state_len: Option<usize>,
+    /// Number of weights.
+    pub parameters: u64,
+    /// The bytes of weights in each type, most first.
+    pub weight_bytes: Vec<(DType, u64)>,
+    /// The instruction set in use, by the name that `REDPOLL_ISA` takes.
+    pub kernels: &'static str,
+}
+
+impl Model {
+    /// Loads a model file or folder. The format is detected from the content.
+    pub fn open(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        let path = path.as_ref();
+        let checkpoint = Checkpoint::open(path)?;
+        Self::build(checkpoint, options).map_err(|error| match error {
+            LoadError::File(error) => error.in_file(path).into(),
+            LoadError::Other(error) => error,
+        })
+    }
+
+    pub(crate) fn from_checkpoint(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Self> {
+        Self::build(checkpoint, options).map_err(|error| match error {
+            LoadError::File(error) => error.into(),
+            LoadError::Other(error) => error,
+        })
+    }
+
+    fn build(mut checkpoint: Checkpoint, options: &LoadOptions) -> Result<Self, LoadError> {
+        let (isa, threads) = (chosen_isa().map_err(LoadError::Other)?, thread_count(options.threads));
+        options.apply(&mut checkpoint).map_err(LoadError::Other)?;
+        let network = Network::load(&mut Cpu::new(isa, threads), &checkpoint, options.exact_cache)?;
+        let info = ModelInfo::of(&checkpoint, network.state_shape, isa);
+        Ok(Self(Arc::new(Loaded { network, isa, info })))
+    }
+
+    /// What the model is.
+    pub fn info(&self) -> &ModelInfo {
+        &self.0.info
+    }
+
+    /// The state before any token.
+    pub fn new_state(&self) -> Result<State> {
+        State::new(self)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Model").field(self.info()).finish()
+    }
+}
+
+impl ModelInfo {
+    fn of(checkpoint: &Checkpoint, state: StateShape, isa: Isa) -> Self {
+        let (architecture, vocab_size, width, layers, heads, context) = match &checkpoint.architecture {
+            Architecture::Llama(c) => ("llama", c.vocab, c.width, c.layers, c.heads, Some(c.context)),
+            Architecture::Rwkv(c) => {
+                let name = match c.version {
+                    RwkvVersion::V4 => "rwkv4",
+                    RwkvVersion::V5_1 => "rwkv5.1",
+                    RwkvVersion::V5_2 => "rwkv5.2",
+                    RwkvVersion::V6 => "rwkv6",
+                    RwkvVersion::V7 if checkpoint.tensors.contains_key("blocks.0.ffn.s_emb.weight") => {
+                        "rwkv7a"
+                    }
+                    RwkvVersion::V7 => "rwkv7",
+                };
+                (name, c.vocab, c.width, c.layers, c.heads, None)
+            }
+        };
+        let mut weight_bytes = Vec::<(DType, u64)>::new();
+        for tensor in checkpoint.tensors.values() {
+            match weight_bytes.iter_mut().find(|(dtype, _)| *dtype == tensor.dtype()) {
+                Some((_, bytes)) => *bytes += tensor.byte_len() as u64,
+                None => weight_bytes.push((tensor.dtype(), tensor.byte_len() as u64)),
+            }
+        }
+        weight_bytes.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+        Self {
+            architecture,
+            format: checkpoint.format.to_string(),
+            vocab_size,
+            width,
+            layers,
+            heads,
+            context,
+            flat_state_len: match state {
+                StateShape::Recurrent(shape) => Some(shape.flat_len()),
+                StateShape::Cache(_) => None,
+            },
+            parameters: checkpoint.tensors.values().map(|tensor| tensor.count() as u64).sum(),
+            weight_bytes,
+            kernels: isa.name(),
+        }
+    }
+}

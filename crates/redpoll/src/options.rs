@@ -1,0 +1,82 @@
+//! How a model is loaded.
+
+use std::{env, path::PathBuf};
+
+use redpoll_cpu::Isa;
+use redpoll_formats::Checkpoint;
+
+use crate::{DType, Error, Result, quantizing::quantize_tensors};
+
+/// More threads than this are never started: past it they only take memory.
+const MAX_THREADS: usize = 1024;
+
+/// Settings for loading a [`Model`](crate::Model). The default takes the file as it is.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LoadOptions {
+    pub(crate) quant: Option<DType>,
+    pub(crate) threads: usize,
+    pub(crate) exact_cache: bool,
+    pub(crate) loras: Vec<(PathBuf, Option<f32>)>,
+    pub(crate) tuned_state: Option<PathBuf>,
+}
+
+impl LoadOptions {
+    /// Converts the large matrices to `dtype` while loading, one at a time. The output head keeps
+    /// at least 6 bits, and a matrix that is already no larger stays as it is.
+    pub fn quant(self, dtype: impl Into<Option<DType>>) -> Self {
+        Self { quant: dtype.into(), ..self }
+    }
+
+    /// Merges a LoRA file into the weights, before any quantizing. Call it again for several.
+    /// `alpha` defaults to that of an `adapter_config.json` beside the file, or else to the rank.
+    pub fn lora(mut self, path: impl Into<PathBuf>, alpha: Option<f32>) -> Self {
+        self.loras.push((path.into(), alpha));
+        self
+    }
+
+    /// Starts every sequence of an RWKV model from the tuned state in this `.pth` or `.st` file.
+    pub fn tuned_state(self, path: impl Into<PathBuf>) -> Self {
+        Self { tuned_state: Some(path.into()), ..self }
+    }
+
+    /// Threads to load with. 0, the default, is one for each physical core.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Caches a Llama's keys and values in `f32` rather than `f16`, for exact comparisons.
+    pub fn exact_cache(self, exact_cache: bool) -> Self {
+        Self { exact_cache, ..self }
+    }
+
+    /// Makes the changes to the tensors that the options ask for.
+    pub(crate) fn apply(&self, checkpoint: &mut Checkpoint) -> Result<()> {
+        for (path, alpha) in &self.loras {
+            checkpoint.merge_lora(path, *alpha)?;
+        }
+        if let Some(path) = &self.tuned_state {
+            checkpoint.load_state(path)?;
+        }
+        if let Some(dtype) = self.quant {
+            quantize_tensors(&mut checkpoint.tensors, dtype)?;
+        }
+        Ok(())
+    }
+}
+
+/// The threads to start when `wanted` were asked for.
+pub(crate) fn thread_count(wanted: usize) -> usize {
+    if wanted == 0 { redpoll_cpu::default_threads() } else { wanted.min(MAX_THREADS) }
+}
+
+/// The instruction set that `REDPOLL_ISA` names, or else the fastest.
+pub(crate) fn chosen_isa() -> Result<Isa> {
+    let Some(name) = env::var_os("REDPOLL_ISA").filter(|name| !name.is_empty()) else {
+        return Ok(Isa::best());
+    };
+    name.to_str().and_then(Isa::named).ok_or_else(|| {
+        let names: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+        Error::invalid(format!("REDPOLL_ISA is {name:?}, but this CPU has only {}", names.join(", ")))
+    })
+}

@@ -1,0 +1,264 @@
+//! The one forward path: any number of sequences, each with any number of tokens.
+
+use std::{fmt, mem, ops::Range, sync::Arc};
+
+use redpoll_core::{
+    backend::{self, Backend},
+    recycle,
+};
+use redpoll_cpu::{Cpu, Isa};
+
+use crate::{Error, ErrorKind, Model, Result, State, arch::Scratch, options::thread_count};
+
+/// The most tokens in a step. Longer work is cut up, so that memory does not grow with a prompt.
+pub(crate) const STEP_ROWS: usize = 256;
+/// The most rows of logits computed at once; each is as long as the vocabulary.
+const HEAD_ROWS: usize = 64;
+
+/// What a [`Segment`] wants back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Output {
+    /// Only the advanced state.
+    Nothing,
+    /// The logits after its last token.
+    LastLogits,
+    /// The logits after each token.
+    AllLogits,
+    /// The normalised final hidden state of its last token.
+    LastHidden,
+    /// The normalised final hidden state of each token.
+    AllHidden,
+}
+
+/// The two kinds of rows, as indices.
+const LOGITS: usize = 0;
+const HIDDEN: usize = 1;
+
+impl Output {
+    /// The kind of rows, and which of a segment's `len` tokens have one.
+    fn wanted(self, len: usize) -> (usize, Range<usize>) {
+        match self {
+            Self::Nothing => (LOGITS, len..len),
+            Self::LastLogits => (LOGITS, len.saturating_sub(1)..len),
+            Self::AllLogits => (LOGITS, 0..len),
+            Self::LastHidden => (HIDDEN, len.saturating_sub(1)..len),
+            Self::AllHidden => (HIDDEN, 0..len),
+        }
+    }
+}
+
+/// The next tokens of one sequence.
+#[derive(Debug)]
+pub struct Segment<'a> {
+    state: &'a mut State,
+    tokens: &'a [u32],
+    output: Output,
+}
+
+impl<'a> Segment<'a> {
+    /// Has `state` read `tokens`.
+    pub fn new(state: &'a mut State, tokens: &'a [u32], output: Output) -> Self {
+        Self { state, tokens, output }
+    }
+}
+
+/// The results of [`Runner::forward`].
+#[derive(Debug, Default)]
+pub struct Outputs {
+    /// By kind. They only grow, so their ends may be stale.
+    values: [Vec<f32>; 2],
+    /// Each segment's kind, and its place among those values.
+    places: Vec<(usize, Range<usize>)>,
+}
+
+impl Outputs {
+    /// The rows that segment `index` asked for, one after another.
+    ///
+    /// # Panics
+    /// If the call had no such segment.
+    pub fn get(&self, index: usize) -> &[f32] {
+        let (kind, range) = &self.places[index];
+        &self.values[*kind][range.clone()]
+    }
+}
+
+/// Threads and scratch memory for running one [`Model`]. Idle threads sleep.
+///
+/// Once a call of some size has run, calls no larger allocate nothing, except that a Llama's state
+/// takes a page for every 64 tokens.
+pub struct Runner {
+    model: Model,
+    pub(crate) cpu: Cpu,
+    scratch: Scratch<Cpu>,
+    outputs: Outputs,
+    step: Step,
+}
+
+/// The lists that describe one step, kept for their memory.
+#[derive(Default)]
+struct Step {
+    segments: Vec<backend::Segment<'static, Cpu>>,
+    tokens: Vec<u32>,
+    /// Where each segment's state stands after the step.
+    positions: Vec<usize>,
+    /// The step's rows that have an output of each kind.
+    wanted: [Vec<u32>; 2],
+}
+
+impl Runner {
+    /// A runner with `threads`, the caller's included. 0 is one for each physical core.
+    pub fn new(model: &Model, threads: usize) -> Self {
+        Self::with_isa(model, threads, model.0.isa)
+    }
+
+    pub(crate) fn with_isa(model: &Model, threads: usize, isa: Isa) -> Self {
+        Self {
+            model: model.clone(),
+            cpu: Cpu::new(isa, thread_count(threads)),
+            scratch: Scratch::default(),
+            outputs: Outputs::default(),
+            step: Step::default(),
+        }
+    }
+
+    /// The model that it runs.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// Its threads, the caller's included.
+    pub fn threads(&self) -> usize {
+        self.cpu.threads()
+    }
+
+    /// Has `state` read `tokens`, and returns the logits after the last.
+    pub fn eval(&mut self, state: &mut State, tokens: &[u32]) -> Result<&[f32]> {
+        Ok(self.forward(&mut [Segment::new(state, tokens, Output::LastLogits)])?.get(0))
+    }
+
+    /// Advances every segment's state over its tokens, all in one batch.
+    ///
+    /// Fails without changing any state if a segment is empty, has a token outside the vocabulary,
+    /// would outgrow the context, or has the state of another model.
+    pub fn forward(&mut self, segments: &mut [Segment<'_>]) -> Result<&Outputs> {
+        segments.iter().try_for_each(|segment| self.check(segment))?;
+        self.plan_outputs(segments)?;
+        // The first unfinished segment, its tokens that are read, and the values written so far.
+        let (mut first, mut read, mut written) = (0, 0, [0; 2]);
+        while first < segments.len() {
+            let finished = self.run_step(&mut segments[first..], &mut read)?;
+            self.read_outputs(&mut written)?;
+            first += finished;
+        }
+        Ok(&self.outputs)
+    }
+
+    fn check(&self, Segment { state, tokens, .. }: &Segment<'_>) -> Result<()> {
+        let info = self.model.info();
+        if !Arc::ptr_eq(&state.model.0, &self.model.0) {
+            return Err(Error::invalid("the state belongs to another model"));
+        }
+        if tokens.is_empty() {
+            return Err(Error::invalid("there are no tokens to read"));
+        }
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= info.vocab_size) {
+            return Err(Error::invalid(format!(
+                "token {token} is outside the vocabulary of {}",
+                info.vocab_size
+            )));
+        }
+        match (state.position + tokens.len(), info.context) {
+            (len, Some(context)) if len > context => Err(Error::new(
+                ErrorKind::ContextFull,
+                format!("{len} tokens do not fit in the model's context of {context}"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn row_lens(&self) -> [usize; 2] {
+        [self.model.info().vocab_size, self.model.info().width]
+    }
+
+    fn plan_outputs(&mut self, segments: &[Segment<'_>]) -> Result<()> {
+        let (row_lens, mut ends) = (self.row_lens(), [0usize; 2]);
+        self.outputs.places.clear();
+        for segment in segments {
+            let (kind, tokens) = segment.output.wanted(segment.tokens.len());
+            let start = ends[kind];
+            ends[kind] = start.saturating_add(tokens.len().saturating_mul(row_lens[kind]));
+            self.outputs.places.push((kind, start..ends[kind]));
+        }
+        for (values, len) in self.outputs.values.iter_mut().zip(ends) {
+            if len > values.len() {
+                let no_memory =
+                    |_| Error::new(ErrorKind::Device, format!("out of memory for {len} output values"));
+                values.try_reserve_exact(len - values.len()).map_err(no_memory)?;
+                values.resize(len, 0.0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the layers over the next [`STEP_ROWS`] tokens, of which the first segment has already
+    /// `read` some. Returns how many segments that finishes, and updates `read` for the next one.
+    fn run_step(&mut self, segments: &mut [Segment<'_>], read: &mut usize) -> Result<usize> {
+        let Step { segments: spare, tokens, wanted, positions } = &mut self.step;
+        let (mut batch, mut finished) = (recycle(mem::take(spare)), 0);
+        tokens.clear();
+        wanted.iter_mut().for_each(Vec::clear);
+        for segment in segments.iter_mut() {
+            let (row, len) = (tokens.len(), segment.tokens.len());
+            let taken = *read..len.min(*read + STEP_ROWS - row);
+            if taken.is_empty() {
+                break;
+            }
+            tokens.extend_from_slice(&segment.tokens[taken.clone()]);
+            let (kind, outputs) = segment.output.wanted(len);
+            wanted[kind].extend(
+                (outputs.start.max(taken.start)..taken.end).map(|token| (row + token - taken.start) as u32),
+            );
+            let State { memory, position, .. } = &mut *segment.state;
+            batch.push(backend::Segment { state: memory, position: *position, rows: row..tokens.len() });
+            if taken.end < len {
+                *read = taken.end;
+                break;
+            }
+            (*read, finished) = (0, finished + 1);
+        }
+
+        self.cpu.begin(&mut batch)?;
+        self.model.0.network.run_layers(&mut self.cpu, &mut batch, tokens, &mut self.scratch);
+        positions.clear();
+        positions.extend(batch.iter().map(|segment| segment.position + segment.rows.len()));
+        *spare = recycle(batch);
+        for (segment, &position) in segments.iter_mut().zip(&*positions) {
+            segment.state.position = position;
+        }
+        Ok(finished)
+    }
+
+    /// Appends the last step's wanted rows to the outputs.
+    fn read_outputs(&mut self, written: &mut [usize; 2]) -> Result<()> {
+        let (network, row_lens) = (&self.model.0.network, self.row_lens());
+        for kind in [LOGITS, HIDDEN] {
+            for rows in self.step.wanted[kind].chunks(HEAD_ROWS) {
+                let buffer = match kind {
+                    LOGITS => network.logits(&mut self.cpu, rows, &mut self.scratch),
+                    _ => network.hidden(&mut self.cpu, rows, &mut self.scratch),
+                };
+                let len = rows.len() * row_lens[kind];
+                self.cpu.read(buffer, &mut self.outputs.values[kind][written[kind]..][..len])?;
+                written[kind] += len;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runner").field("model", &self.model).field("threads", &self.threads()).finish()
+    }
+}
