@@ -2,6 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use redpoll_core::backend::{BackendError, CacheShape};
 
 use crate::{
@@ -31,7 +32,23 @@ impl Cache {
 
     /// The memory of its pages, shared ones included.
     pub fn bytes(&self) -> usize {
-        self.pages.len() * self.page_lines() * Line::BYTES
+        self.pages.len() * self.page_bytes()
+    }
+
+    /// The memory of one page.
+    pub fn page_bytes(&self) -> usize {
+        self.page_lines() * Line::BYTES
+    }
+
+    /// A number for each page, which is the same in every cache that shares the page.
+    pub fn page_ids(&self) -> impl Iterator<Item = usize> {
+        self.pages.iter().map(|page| Arc::as_ptr(page).addr())
+    }
+
+    /// Gives up its own copy of the pages that the first `len` tokens fill, for those of `other`,
+    /// which must have read the same tokens.
+    pub fn share_prefix(&mut self, other: &Self, len: usize) {
+        self.pages[..len / PAGE].clone_from_slice(&other.pages[..len / PAGE]);
     }
 
     pub(crate) fn shape(&self) -> CacheShape {
@@ -88,4 +105,98 @@ impl Cache {
         let range = self.head_range(layer, head);
         &mut Arc::get_mut(&mut self.pages[page]).expect("the step claimed its pages")[range]
     }
+}
+
+/// The portable form: `[token][layer][keys, values][head][channel]`, little-endian, in the cache's
+/// precision. Saved states hold it, so it must stay the same whatever becomes of the pages.
+impl Cache {
+    /// The bytes of one token in the portable form.
+    pub fn token_bytes(&self) -> usize {
+        let CacheShape { layers, heads, head_size, exact } = self.shape;
+        layers * 2 * heads * head_size * if exact { 4 } else { 2 }
+    }
+
+    /// Fills `bytes` with whole tokens in the portable form, from position `first` on.
+    ///
+    /// # Panics
+    /// If the cache has no such tokens.
+    pub fn export(&self, first: usize, bytes: &mut [u8]) {
+        if self.shape.exact { self.export_as::<4>(first, bytes) } else { self.export_as::<2>(first, bytes) }
+    }
+
+    /// Stores whole tokens in the portable form, from position `first` on.
+    pub fn import(&mut self, first: usize, bytes: &[u8]) -> Result<(), BackendError> {
+        self.claim(self.positions(first, bytes))?;
+        if self.shape.exact {
+            self.import_as::<4>(first, bytes);
+        } else {
+            self.import_as::<2>(first, bytes);
+        }
+        Ok(())
+    }
+
+    fn positions(&self, first: usize, bytes: &[u8]) -> Range<usize> {
+        assert!(bytes.len().is_multiple_of(self.token_bytes()));
+        first..first + bytes.len() / self.token_bytes()
+    }
+
+    fn export_as<const N: usize>(&self, first: usize, bytes: &mut [u8]) {
+        let (positions, flat) = (self.positions(first, bytes), bytes.as_chunks_mut::<N>().0);
+        let shape = self.shape;
+        for (page, layer, head) in heads(shape, &positions) {
+            let ours: &[[u8; N]] = cast_slice(self.head(page, layer, head));
+            for_each_entry(shape, &positions, (page, layer, head), |at, to| {
+                flat[to] = little_endian(ours[at])
+            });
+        }
+    }
+
+    fn import_as<const N: usize>(&mut self, first: usize, bytes: &[u8]) {
+        let (positions, flat) = (self.positions(first, bytes), bytes.as_chunks::<N>().0);
+        let shape = self.shape;
+        for (page, layer, head) in heads(shape, &positions) {
+            let ours: &mut [[u8; N]] = cast_slice_mut(self.head_mut(page, layer, head));
+            for_each_entry(shape, &positions, (page, layer, head), |at, from| {
+                ours[at] = little_endian(flat[from])
+            });
+        }
+    }
+}
+
+/// The page, layer and head of every part that holds some of `positions`.
+fn heads(shape: CacheShape, positions: &Range<usize>) -> impl Iterator<Item = (usize, usize, usize)> + use<> {
+    (positions.start / PAGE..positions.end.div_ceil(PAGE)).flat_map(move |page| {
+        (0..shape.layers * shape.heads).map(move |index| (page, index / shape.heads, index % shape.heads))
+    })
+}
+
+/// Calls `visit(ours, flat)` with each entry's index in one head of a page, and in the portable form
+/// of `positions`.
+#[inline(always)]
+fn for_each_entry(
+    shape: CacheShape,
+    positions: &Range<usize>,
+    (page, layer, head): (usize, usize, usize),
+    mut visit: impl FnMut(usize, usize),
+) {
+    let (size, width) = (shape.head_size, shape.heads * shape.head_size);
+    for position in positions.start.max(page * PAGE)..positions.end.min((page + 1) * PAGE) {
+        let slot = position % PAGE;
+        let flat = ((position - positions.start) * shape.layers + layer) * 2 * width + head * size;
+        for channel in 0..size {
+            visit((slot / PANEL * size + channel) * PANEL + slot % PANEL, flat + channel);
+            visit(
+                PAGE * size + (channel / PANEL * PAGE + slot) * PANEL + channel % PANEL,
+                flat + width + channel,
+            );
+        }
+    }
+}
+
+/// Converts between native and little-endian order, either way.
+fn little_endian<const N: usize>(mut bytes: [u8; N]) -> [u8; N] {
+    if cfg!(target_endian = "big") {
+        bytes.reverse();
+    }
+    bytes
 }

@@ -1,9 +1,18 @@
-//! What one sequence remembers.
+//! What one sequence remembers, and the places where that is kept for later.
+#![allow(dead_code, unused_imports, reason = "until the scheduler uses the cache and lib.rs exports it")]
+
+mod file;
+mod folder;
+mod prefix;
+#[cfg(test)]
+mod tests;
+mod writer;
 
 use std::fmt;
 
 use redpoll_cpu::{Pool, State as Memory};
 
+pub use self::prefix::{CacheOptions, PrefixCache};
 use crate::{Error, Model, Result};
 
 /// The tokens that one sequence has read, as its model remembers them.
@@ -83,12 +92,26 @@ impl State {
         Ok(())
     }
 
+    /// Forgets the tokens after the first `len`. Only a state that [rewinds] can forget any.
+    fn truncate(&mut self, len: usize) {
+        if let Memory::Cache(cache) = &mut self.memory {
+            cache.truncate(len);
+            self.position = self.position.min(len);
+        }
+        assert_eq!(self.position, len);
+    }
+
     fn flat_mismatch(&self, given: usize) -> Error {
         Error::invalid(match self.model.info().flat_state_len {
             Some(len) => format!("this model's flat state has {len} floats, not {given}"),
             None => "only RWKV has a flat state".to_owned(),
         })
     }
+}
+
+/// Whether the model's states can go back to an earlier position.
+fn rewinds(model: &Model) -> bool {
+    model.info().flat_state_len.is_none()
 }
 
 impl fmt::Debug for State {
