@@ -1,7 +1,15 @@
 //! The `redpoll` command.
 
 mod bench;
+mod info;
+mod input;
 mod model;
+mod output;
+mod progress;
+mod run;
+mod sampling;
+mod text;
+mod tokenize;
 
 use std::{io, process::ExitCode};
 
@@ -11,11 +19,17 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "redpoll", version)]
 enum Command {
+    Run(Box<run::Run>),
+    Tokenize(tokenize::Tokenize),
+    Info(info::Info),
     Bench(bench::Bench),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
+        Command::Run(run) => run.run(),
+        Command::Tokenize(tokenize) => tokenize.run(),
+        Command::Info(info) => info.run(),
         Command::Bench(bench) => bench.run(),
     };
     match result {
@@ -28,7 +42,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            output::note(format!("error: {error:#}"));
             ExitCode::FAILURE
         }
     }

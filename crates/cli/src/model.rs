@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use redpoll::{DType, LoadOptions, Model};
 
+use crate::progress;
+
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A file or a folder
-    model: String,
+    /// A file, a folder, or OWNER/REPO[/FILE] on the Hugging Face hub
+    model: PathBuf,
     /// Convert the weights to this type while loading, such as Q8_0 or Q4_0
     #[arg(long, value_name = "TYPE")]
     quant: Option<DType>,
@@ -24,7 +26,8 @@ pub struct ModelArgs {
 
 impl ModelArgs {
     pub fn options(&self) -> LoadOptions {
-        let mut options = LoadOptions::default().quant(self.quant).threads(self.threads);
+        let mut options =
+            LoadOptions::default().quant(self.quant).threads(self.threads).on_download(progress::downloads());
         for lora in &self.lora {
             // A colon that no number follows is part of the path, as on Windows.
             options = match lora.rsplit_once(':').map(|(path, alpha)| (path, alpha.parse())) {
@@ -39,6 +42,10 @@ impl ModelArgs {
     }
 
     pub fn load(&self) -> anyhow::Result<Model> {
-        Ok(Model::open(&self.model, &self.options())?)
+        self.load_with(&self.options())
+    }
+
+    pub fn load_with(&self, options: &LoadOptions) -> anyhow::Result<Model> {
+        Ok(Model::load(&self.model, options)?)
     }
 }

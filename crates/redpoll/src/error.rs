@@ -30,6 +30,8 @@ pub enum ErrorKind {
     ContextFull,
     /// The device has too little memory, or has failed.
     Device,
+    /// A model cannot be fetched from the hub.
+    Download,
     /// The caller stopped the work.
     Cancelled,
 }
@@ -59,6 +61,24 @@ impl From<redpoll_formats::Error> for Error {
             _ => ErrorKind::BadFile,
         };
         Self { kind, message: error.to_string(), file_kind: Some(error.kind()) }
+    }
+}
+
+impl From<redpoll_text::Error> for Error {
+    fn from(error: redpoll_text::Error) -> Self {
+        use redpoll_text::Error as Text;
+        let kind = match error {
+            Text::Read { .. } => ErrorKind::Io,
+            Text::Encode(_) | Text::Template(_) => ErrorKind::InvalidArgument,
+            _ => ErrorKind::BadFile,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+impl From<redpoll_hub::Error> for Error {
+    fn from(error: redpoll_hub::Error) -> Self {
+        Self::new(ErrorKind::Download, error.to_string())
     }
 }
 

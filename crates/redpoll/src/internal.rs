@@ -1,13 +1,34 @@
 //! For Redpoll's own front ends and tests. Nothing here is covered by the compatibility promise.
 
+use std::path::{Path, PathBuf};
+
 use redpoll_cpu::{Isa, Limits};
 use redpoll_formats::{Checkpoint, ErrorKind as FileErrorKind};
 
-use crate::{Error, LoadOptions, Model, Result, Runner, State};
+use crate::{
+    Error, GenerateOptions, LoadOptions, Model, Result, Runner, State, Tokenizer, hub, language::Clues,
+};
 
 /// Loads a checkpoint that the caller has opened, and perhaps changed.
 pub fn model_from_checkpoint(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Model> {
     Model::from_checkpoint(checkpoint, options)
+}
+
+/// The file or folder that [`Model::load`] would open, after any download.
+pub fn resolve(name: &Path, options: &LoadOptions) -> Result<PathBuf> {
+    hub::resolve(name, options)
+}
+
+/// The tokenizer that [`Model::load`] would find, without loading the weights.
+pub fn tokenizer_of(name: &Path, options: &LoadOptions) -> Result<Tokenizer> {
+    let mut checkpoint = Checkpoint::open(&resolve(name, options)?)?;
+    Ok(Clues::take(&mut checkpoint, options, Some(hub::fetch_20b)).find()?.tokenizer)
+}
+
+/// Samples exactly as llama2.c does, with its random generator. Of the filters, only top-p applies.
+pub fn sample_as_llama2c(mut options: GenerateOptions) -> GenerateOptions {
+    options.as_llama2c = true;
+    options
 }
 
 /// What exactly was wrong with a model file, if that is what `error` is about.

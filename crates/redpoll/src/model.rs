@@ -1,14 +1,21 @@
 //! Loaded weights.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{
+    fmt,
+    ops::ControlFlow,
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 use redpoll_core::backend::StateShape;
 use redpoll_cpu::{Cpu, Isa};
 use redpoll_formats::{Architecture, Checkpoint, RwkvVersion};
 
 use crate::{
-    DType, LoadOptions, Result, State,
+    Completion, DType, GenerateOptions, LoadOptions, Prompt, Request, Result, Scheduler, State, Tokenizer,
     arch::{LoadError, Network},
+    hub,
+    language::{Clues, Fetch, Language},
     options::{chosen_isa, thread_count},
 };
 
@@ -20,6 +27,10 @@ pub(crate) struct Loaded {
     pub network: Network<Cpu>,
     pub isa: Isa,
     pub info: ModelInfo,
+    threads: usize,
+    clues: Clues,
+    /// Found when text first needs it.
+    language: OnceLock<Language>,
 }
 
 /// A description of a [`Model`].
@@ -51,34 +62,68 @@ pub struct ModelInfo {
 }
 
 impl Model {
-    /// Loads a model file or folder. The format is detected from the content.
+    /// Loads a file, a folder, or `OWNER/REPO[@REVISION][/FILE]` from the Hugging Face hub.
+    ///
+    /// Downloads go to the standard hub cache, and a cached model needs no network. `HF_ENDPOINT`,
+    /// `HF_HOME`, `HF_TOKEN` and `HF_HUB_OFFLINE` apply.
+    pub fn load(name: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        Self::read(&hub::resolve(name.as_ref(), options)?, options, Some(hub::fetch_20b))
+    }
+
+    /// Loads a model file or folder, and never uses the network. The format is detected from the content.
     pub fn open(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let path = path.as_ref();
+        Self::read(path.as_ref(), options, None)
+    }
+
+    fn read(path: &Path, options: &LoadOptions, fetch_20b: Option<Fetch>) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;
-        Self::build(checkpoint, options).map_err(|error| match error {
+        Self::build(checkpoint, options, fetch_20b).map_err(|error| match error {
             LoadError::File(error) => error.in_file(path).into(),
             LoadError::Other(error) => error,
         })
     }
 
     pub(crate) fn from_checkpoint(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Self> {
-        Self::build(checkpoint, options).map_err(|error| match error {
+        Self::build(checkpoint, options, None).map_err(|error| match error {
             LoadError::File(error) => error.into(),
             LoadError::Other(error) => error,
         })
     }
 
-    fn build(mut checkpoint: Checkpoint, options: &LoadOptions) -> Result<Self, LoadError> {
+    fn build(
+        mut checkpoint: Checkpoint,
+        options: &LoadOptions,
+        fetch_20b: Option<Fetch>,
+    ) -> Result<Self, LoadError> {
         let (isa, threads) = (chosen_isa().map_err(LoadError::Other)?, thread_count(options.threads));
         options.apply(&mut checkpoint).map_err(LoadError::Other)?;
         let network = Network::load(&mut Cpu::new(isa, threads), &checkpoint, options.exact_cache)?;
         let info = ModelInfo::of(&checkpoint, network.state_shape, isa);
-        Ok(Self(Arc::new(Loaded { network, isa, info })))
+        let clues = Clues::take(&mut checkpoint, options, fetch_20b);
+        Ok(Self(Arc::new(Loaded { network, isa, info, threads, clues, language: OnceLock::new() })))
     }
 
     /// What the model is.
     pub fn info(&self) -> &ModelInfo {
         &self.0.info
+    }
+
+    /// The model's tokenizer. It is found on first use, so logits alone need none.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        Ok(&self.language()?.tokenizer)
+    }
+
+    pub(crate) fn language(&self) -> Result<&Language> {
+        match self.0.language.get() {
+            Some(language) => Ok(language),
+            None => self.0.clues.find().map(|found| self.0.language.get_or_init(|| found)),
+        }
+    }
+
+    /// Continues a text, or replies to messages. To stream, or to run many prompts, use a [`Scheduler`].
+    pub fn generate(&self, prompt: impl Into<Prompt>, options: &GenerateOptions) -> Result<Completion> {
+        let request = Request::new(self, prompt, options)?;
+        Scheduler::new(self, self.0.threads).run(request, |_| ControlFlow::Continue(()))
     }
 
     /// The state before any token.

@@ -1,11 +1,11 @@
 //! How a model is loaded.
 
-use std::{env, path::PathBuf};
+use std::{env, fmt, path::PathBuf, sync::Arc};
 
 use redpoll_cpu::Isa;
 use redpoll_formats::Checkpoint;
 
-use crate::{DType, Error, Result, quantizing::quantize_tensors};
+use crate::{DType, DownloadProgress, Error, Result, RoleNames, quantizing::quantize_tensors};
 
 /// More threads than this are never started: past it they only take memory.
 const MAX_THREADS: usize = 1024;
@@ -19,6 +19,18 @@ pub struct LoadOptions {
     pub(crate) exact_cache: bool,
     pub(crate) loras: Vec<(PathBuf, Option<f32>)>,
     pub(crate) tuned_state: Option<PathBuf>,
+    pub(crate) tokenizer: Option<PathBuf>,
+    pub(crate) role_names: Option<RoleNames>,
+    pub(crate) on_download: Option<DownloadCallback>,
+}
+
+#[derive(Clone)]
+pub(crate) struct DownloadCallback(pub Arc<dyn Fn(DownloadProgress<'_>) + Send + Sync>);
+
+impl fmt::Debug for DownloadCallback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("DownloadCallback")
+    }
 }
 
 impl LoadOptions {
@@ -40,7 +52,25 @@ impl LoadOptions {
         Self { tuned_state: Some(path.into()), ..self }
     }
 
-    /// Threads to load with. 0, the default, is one for each physical core.
+    /// Uses this tokenizer, named as for [`Tokenizer::open`](crate::Tokenizer::open), instead of finding
+    /// the model's. Using it is an error if it does not fit the model's vocabulary.
+    pub fn tokenizer(self, name: impl Into<PathBuf>) -> Self {
+        Self { tokenizer: Some(name.into()), ..self }
+    }
+
+    /// Writes messages as `Name: text`, as RWKV expects, with these names. For a Llama this replaces
+    /// its own chat template.
+    pub fn role_names(self, names: RoleNames) -> Self {
+        Self { role_names: Some(names), ..self }
+    }
+
+    /// Calls `report` as files are downloaded.
+    pub fn on_download(self, report: impl Fn(DownloadProgress<'_>) + Send + Sync + 'static) -> Self {
+        Self { on_download: Some(DownloadCallback(Arc::new(report))), ..self }
+    }
+
+    /// Threads to load with, and for [`Model::generate`](crate::Model::generate).
+    /// 0, the default, is one for each physical core.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
     }

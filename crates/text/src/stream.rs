@@ -89,6 +89,11 @@ impl TextStream {
         self.release(self.held.len())
     }
 
+    /// Whether the bytes so far end within a character.
+    pub fn is_inside_character(&self) -> bool {
+        unfinished_len(&self.held) > 0
+    }
+
     /// The index of the stop string that ended the text, once one has.
     pub fn stopped_by(&self) -> Option<usize> {
         self.stopped_by

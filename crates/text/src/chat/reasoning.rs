@@ -72,6 +72,11 @@ impl ReasoningSplitter {
         matches!(self.state, State::Reasoning | State::InsideTag { opening: true })
     }
 
+    /// Whether the reasoning so far ends in what may become a tag.
+    pub fn is_inside_tag(&self) -> bool {
+        matches!(self.state, State::InsideTag { .. }) || self.held.contains('<')
+    }
+
     /// Takes the next piece of the reply and returns the text whose place is now certain.
     pub fn push(&mut self, text: &str) -> Split<'_> {
         self.reasoning.clear();

@@ -96,7 +96,12 @@ impl Tokenizer {
 
     /// The file that [`open`](Self::open) would read in `folder`.
     pub fn find_in(folder: &Path) -> Option<PathBuf> {
-        FILE_NAMES.iter().map(|name| folder.join(name)).find(|file| file.is_file())
+        Self::files_in(folder).next()
+    }
+
+    /// The tokenizer files in `folder`, best first.
+    pub fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
+        FILE_NAMES.iter().map(|name| folder.join(name)).filter(|file| file.is_file())
     }
 
     fn parse(file: &[u8]) -> Parsed<Self> {

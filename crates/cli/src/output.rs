@@ -1,0 +1,152 @@
+//! Writing to terminals and pipes. A model's text never drives a terminal.
+
+use std::{
+    borrow::Cow,
+    env,
+    fmt::Display,
+    io::{self, IsTerminal, Write},
+};
+
+use redpoll::{Completion, Event, FinishReason};
+use serde_json::{Value, json};
+
+/// `text` with a visible stand-in for each control character but newline and tab.
+fn printable(text: &str) -> Cow<'_, str> {
+    let is_unsafe = |c: char| c.is_control() && c != '\n' && c != '\t';
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    let picture = |c: char| char::from_u32(0x2400 + u32::from(c)).filter(|_| c < ' ');
+    let shown = |c| if is_unsafe(c) { picture(c).unwrap_or(char::REPLACEMENT_CHARACTER) } else { c };
+    // CRLF is common enough in models' text that marking it would only be noise.
+    text.chars().filter(|&c| c != '\r').map(shown).collect()
+}
+
+/// Writes one line to stderr. Nothing can be done if that fails.
+pub fn note(message: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", printable(&message.to_string()).replace('\n', " "));
+}
+
+/// Writes one line of JSON to stdout.
+pub fn print_json(value: &Value) -> io::Result<()> {
+    let mut line = String::new();
+    for c in value.to_string().chars() {
+        // JSON lets DEL and the C1 controls through, and terminals obey them.
+        if c.is_control() { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
+    }
+    writeln!(io::stdout(), "{line}")
+}
+
+/// A JSON number with no more digits than an `f32` has.
+pub fn number(value: f32) -> Value {
+    json!(value.to_string().parse::<f64>().ok())
+}
+
+pub fn completion_json(completion: &Completion) -> Value {
+    let mut object = json!({
+        "text": completion.text,
+        "tokens": completion.tokens,
+        "prompt_tokens": completion.prompt_tokens,
+        "cached_tokens": completion.cached_tokens,
+        "finish_reason": completion.finish_reason.as_str(),
+    });
+    if !completion.reasoning.is_empty() {
+        object["reasoning"] = json!(completion.reasoning);
+    }
+    if !completion.logprobs.is_empty() {
+        let entry = |token: u32, logprob| json!({"token": token, "logprob": number(logprob)});
+        let entries = completion.tokens.iter().zip(&completion.logprobs).map(|(&token, logprobs)| {
+            let mut chosen = entry(token, logprobs.chosen);
+            chosen["top"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
+            chosen
+        });
+        object["logprobs"] = entries.collect();
+    }
+    object
+}
+
+/// Counts and speeds, in one line.
+pub fn timings(completion: &Completion) -> String {
+    let Completion { prompt_tokens, cached_tokens, tokens, .. } = completion;
+    let speed = |count: usize, time: std::time::Duration| match count {
+        0 => String::new(),
+        _ => format!(" at {:.1}/s", count as f64 / time.as_secs_f64().max(1e-9)),
+    };
+    let cached = if *cached_tokens > 0 { format!(" ({cached_tokens} cached)") } else { String::new() };
+    format!(
+        "prompt: {prompt_tokens} tokens{cached}{}; generated: {}{}{}",
+        speed(prompt_tokens - cached_tokens, completion.prompt_time),
+        tokens.len(),
+        // The first token comes with the prompt.
+        speed(tokens.len().saturating_sub(1), completion.generation_time),
+        if completion.finish_reason == FinishReason::Length {
+            "; stopped by --max-tokens or the context"
+        } else {
+            ""
+        }
+    )
+}
+
+/// Streams a reply: the answer to stdout, and the reasoning to stderr, dimmed on a terminal.
+pub struct Printer {
+    answer: Stream<io::Stdout>,
+    reasoning: Stream<io::Stderr>,
+}
+
+struct Stream<W> {
+    writer: W,
+    is_terminal: bool,
+    is_dim: bool,
+    is_mid_line: bool,
+}
+
+impl Printer {
+    pub fn new() -> Self {
+        let has_colour = env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        Self { answer: Stream::new(io::stdout(), false), reasoning: Stream::new(io::stderr(), has_colour) }
+    }
+
+    pub fn show(&mut self, event: &Event<'_>) -> io::Result<()> {
+        // Losing the reasoning is no cause to lose the answer.
+        match event {
+            Event::Reasoning(text) => self.reasoning.write(text).or(Ok(())),
+            Event::Text(text) => self.reasoning.end_line().or(Ok(())).and_then(|()| self.answer.write(text)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends the last line.
+    pub fn finish(mut self) -> io::Result<()> {
+        self.reasoning.end_line().or(Ok(())).and_then(|()| self.answer.end_line())
+    }
+}
+
+impl<W: Write + IsTerminal> Stream<W> {
+    fn new(writer: W, wants_dim: bool) -> Self {
+        let is_terminal = writer.is_terminal();
+        Self { writer, is_terminal, is_dim: wants_dim && is_terminal, is_mid_line: false }
+    }
+
+    fn write(&mut self, text: &str) -> io::Result<()> {
+        self.is_mid_line = !text.ends_with('\n');
+        let text = if self.is_terminal { printable(text) } else { text.into() };
+        if self.is_dim {
+            write!(self.writer, "\x1b[2m{text}\x1b[0m")?
+        } else {
+            write!(self.writer, "{text}")?
+        }
+        self.writer.flush()
+    }
+
+    fn end_line(&mut self) -> io::Result<()> {
+        if self.is_mid_line { self.write("\n") } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn control_characters_become_visible() {
+        assert_eq!(super::printable("a\x1b[2J\x07\u{9b}\x7f\r\n\tb"), "a␛[2J␇\u{fffd}\u{fffd}\n\tb");
+    }
+}

@@ -1,0 +1,93 @@
+//! The arguments that say how text reaches a model.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use redpoll::{Message, Model, Prompt, RoleNames};
+
+use crate::model::ModelArgs;
+
+#[derive(clap::Args)]
+pub struct TokenizerArg {
+    /// Use this tokenizer instead of the model's own
+    #[arg(long, value_name = "world|bytes|PATH")]
+    pub tokenizer: Option<PathBuf>,
+}
+
+impl TokenizerArg {
+    /// Loads a model that is to read text.
+    pub fn load(&self, model: &ModelArgs, names: Option<RoleNames>) -> Result<Model> {
+        let options = self.tokenizer.iter().fold(model.options(), |options, name| options.tokenizer(name));
+        model.load_with(&names.into_iter().fold(options, |options, names| options.role_names(names)))
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Prompt")]
+pub struct PromptArgs {
+    #[command(flatten)]
+    tokenizer: TokenizerArg,
+    /// Continue the text as it is, without the chat template
+    #[arg(long)]
+    pub raw: bool,
+    /// Fill {user}, {bot}, {answer} and {interface} in raw text with the role names and separator
+    #[arg(long, requires = "raw")]
+    placeholders: bool,
+    /// Open with this system message
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The user's name in RWKV's template [default: User]
+    #[arg(long, value_name = "NAME")]
+    user_name: Option<String>,
+    /// The model's name in RWKV's template [default: Assistant]
+    #[arg(long, value_name = "NAME")]
+    assistant_name: Option<String>,
+    /// The name of system messages in RWKV's template [default: System]
+    #[arg(long, value_name = "NAME")]
+    system_name: Option<String>,
+    /// What follows a name in RWKV's template [default: :]
+    #[arg(long, value_name = "TEXT")]
+    name_separator: Option<String>,
+}
+
+impl PromptArgs {
+    pub fn load(&self, model: &ModelArgs) -> Result<Model> {
+        let model = self.tokenizer.load(model, self.role_names())?;
+        model.tokenizer()?;
+        Ok(model)
+    }
+
+    /// `None` if all are left as they are.
+    fn role_names(&self) -> Option<RoleNames> {
+        let mut names = RoleNames::default();
+        let given = [&self.user_name, &self.assistant_name, &self.system_name, &self.name_separator];
+        let fields = [&mut names.user, &mut names.assistant, &mut names.system, &mut names.separator];
+        for (field, given) in fields.into_iter().zip(given) {
+            if let Some(given) = given {
+                field.clone_from(given);
+            }
+        }
+        given.iter().any(|name| name.is_some()).then_some(names)
+    }
+
+    /// The messages before the user's first.
+    pub fn opening(&self) -> Vec<Message> {
+        self.system.iter().map(Message::system).collect()
+    }
+
+    pub fn filled(&self, text: &str) -> String {
+        if self.placeholders {
+            self.role_names().unwrap_or_default().fill_placeholders(text)
+        } else {
+            text.into()
+        }
+    }
+
+    pub fn prompt(&self, text: &str) -> Prompt {
+        if self.raw {
+            self.filled(text).into()
+        } else {
+            [self.opening(), vec![Message::user(text)]].concat().into()
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Text generation. A [`Request`] is a checked and tokenized prompt, a [`Scheduler`] runs many at
+//! once, and each comes back as [`Event`]s that end in a [`Completion`].
+
+mod events;
+mod lane;
+mod options;
+mod reply;
+mod request;
+mod scheduler;
+mod sequence;
+
+pub(crate) use self::lane::Snapshot;
+pub use self::{
+    events::{Completion, Event, FinishReason, Logprobs, Token},
+    options::GenerateOptions,
+    request::{Prompt, Request},
+    scheduler::{RequestId, Scheduler},
+};

@@ -1,0 +1,145 @@
+//! Prompts, checked and tokenized.
+
+use std::fmt;
+
+use redpoll_text::{EncodeOptions, ReasoningSplitter, Thinking};
+
+use super::{Snapshot, options::check_tokens, reply::Reply};
+use crate::{Error, ErrorKind, GenerateOptions, Message, Model, Result, Role, sampler::Sampler};
+
+/// What the model continues.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// Raw text. It gets BOS if the model expects that, and names such as `<|im_end|>` in it are
+    /// control tokens. Strings convert to this.
+    Text(String),
+    /// A conversation, which the model's chat template opens for a reply. A [`Message`] or a list of
+    /// them converts to this.
+    Messages(Vec<Message>),
+    /// Exactly these token ids.
+    Tokens(Vec<u32>),
+}
+
+macro_rules! conversions {
+    ($($source:ty => |$value:ident| $prompt:expr,)+) => {$(
+        impl From<$source> for Prompt {
+            fn from($value: $source) -> Self {
+                $prompt
+            }
+        }
+    )+};
+}
+
+conversions! {
+    &str => |text| Self::Text(text.into()),
+    String => |text| Self::Text(text),
+    Message => |message| Self::Messages(vec![message]),
+    Vec<Message> => |messages| Self::Messages(messages),
+    Vec<u32> => |tokens| Self::Tokens(tokens),
+}
+
+/// A prompt as the model reads it.
+#[derive(Clone, Debug)]
+pub(crate) struct Encoded {
+    pub tokens: Vec<u32>,
+    /// The lengths of prefixes that later prompts are likely to share.
+    pub marks: Vec<usize>,
+    splitter: ReasoningSplitter,
+}
+
+impl Prompt {
+    /// Tokenizes the prompt, and checks it against the model. `what` names it in errors.
+    fn encode(&self, model: &Model, thinking: Thinking, what: &str) -> Result<Encoded> {
+        let (language, info) = (model.language()?, model.info());
+        let tokenizer = &language.tokenizer.0;
+        let raw = |tokens: Vec<u32>| {
+            let marks = vec![tokens.len().saturating_sub(1)];
+            Encoded { tokens, marks, splitter: ReasoningSplitter::answer_only() }
+        };
+        let encoded = match self {
+            Self::Tokens(tokens) => raw(tokens.clone()),
+            Self::Text(text) => {
+                let bos = tokenizer.adds_bos() || text.is_empty();
+                raw(tokenizer.encode_with(text, EncodeOptions { bos, parse_special: true })?)
+            }
+            Self::Messages(messages) if messages.is_empty() => raw(Vec::new()),
+            Self::Messages(messages) => {
+                let template = language.template.as_ref().map_err(Error::clone)?;
+                let prompt = template.prompt(tokenizer, messages, thinking)?;
+                // Other conversations share the system turn, an edit shares all but the last message,
+                // and a follow-up shares every message.
+                let system = messages.iter().take_while(|message| message.role == Role::System).count();
+                let marks = [system, messages.len() - 1, messages.len()].into_iter().filter_map(|count| {
+                    let history = template.history(tokenizer, &messages[..count]).ok()?;
+                    let shared = history.iter().zip(&prompt.tokens).take_while(|(a, b)| a == b).count();
+                    Some(shared.min(prompt.tokens.len().saturating_sub(1)))
+                });
+                Encoded { marks: marks.collect(), tokens: prompt.tokens, splitter: prompt.splitter }
+            }
+        };
+        check_tokens(&format!("{what}'s token"), &encoded.tokens, info.vocab_size)?;
+        match (encoded.tokens.len(), info.context) {
+            (0, _) => Err(Error::invalid(format!("{what} is empty"))),
+            (len, Some(context)) if len > context => Err(Error::new(
+                ErrorKind::ContextFull,
+                format!("{what} has {len} tokens, but the model's context holds {context}"),
+            )),
+            _ => Ok(encoded),
+        }
+    }
+}
+
+/// A prompt and its settings, ready for a [`Scheduler`](crate::Scheduler).
+///
+/// Making one does the checking and tokenizing, so a server can keep that off the scheduler's thread.
+pub struct Request {
+    pub(super) model: Model,
+    pub(crate) prompt: Encoded,
+    pub(super) guidance: Option<(f32, Encoded)>,
+    pub(super) sampler: Sampler,
+    pub(super) reply: Reply,
+    /// A state to go on from, and the first tokens of the prompt, which it has read.
+    pub(crate) start: Option<Snapshot>,
+    /// Return the states at the prompt's last mark and at the end.
+    pub(crate) keeps_snapshots: bool,
+}
+
+impl Request {
+    /// Fails if an option is out of range, or the prompt is empty or longer than the model's context.
+    pub fn new(model: &Model, prompt: impl Into<Prompt>, options: &GenerateOptions) -> Result<Self> {
+        let (prompt, language, thinking) = (prompt.into(), model.language()?, options.thinking_mode());
+        let is_chat = matches!(prompt, Prompt::Messages(_));
+        options.check(model.info().vocab_size)?;
+        if !is_chat && thinking == Thinking::On {
+            return Err(Error::invalid("thinking needs messages, not a raw prompt"));
+        }
+        let prompt = prompt.encode(model, thinking, "the prompt")?;
+        let guidance = match &options.guidance {
+            Some((scale, negative)) if *scale != 1.0 => {
+                Some((*scale, negative.encode(model, thinking, "the negative prompt")?))
+            }
+            _ => None,
+        };
+        Ok(Self {
+            model: model.clone(),
+            sampler: options.sampler(model.info(), language, is_chat)?,
+            reply: Reply::new(language, options, prompt.splitter.clone(), &prompt.tokens, is_chat)?,
+            prompt,
+            guidance,
+            start: None,
+            keeps_snapshots: false,
+        })
+    }
+
+    /// The tokens that the model will read.
+    pub fn prompt_tokens(&self) -> &[u32] {
+        &self.prompt.tokens
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("prompt_tokens", &self.prompt.tokens.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,217 @@
+//! The one generation loop.
+
+use std::{collections::VecDeque, fmt, mem, ops::ControlFlow, sync::Arc};
+
+use redpoll_core::recycle;
+
+use super::{Completion, Event, FinishReason, Request, sequence::Sequence};
+use crate::{Error, Model, Result, Runner, Segment, runner::STEP_ROWS, sampler::Logits};
+
+/// The prompt tokens in a step while another request is generating: enough for the matrix kernels'
+/// full speed, and few enough that its stream does not stall.
+const SHARED_STEP_ROWS: usize = 64;
+
+/// Names a request within its [`Scheduler`]. Later requests have greater ids, and none is reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(u64);
+
+/// Runs many requests in one batch. They can be submitted and cancelled between any two steps, and
+/// none changes another's result.
+///
+/// ```
+/// use redpoll::{Event, GenerateOptions, Request, Scheduler};
+/// # let file = redpoll_testkit::RwkvSpec::new(redpoll_testkit::Version::V7).build().file();
+/// # let model = redpoll::Model::open(&file, &Default::default())?;
+///
+/// let mut scheduler = Scheduler::new(&model, 0);
+/// for prompt in ["Once upon a time", "In the beginning"] {
+///     scheduler.submit(Request::new(&model, prompt, &GenerateOptions::default().max_tokens(8))?);
+/// }
+/// while !scheduler.is_idle() {
+///     scheduler.step(|id, event| match event {
+///         Event::Text(piece) => println!("{id:?}: {piece}"),
+///         Event::Finished(Err(error)) => eprintln!("{id:?}: {error}"),
+///         _ => {}
+///     });
+/// }
+/// # Ok::<(), redpoll::Error>(())
+/// ```
+pub struct Scheduler {
+    runner: Runner,
+    max_batch: usize,
+    next_id: u64,
+    waiting: VecDeque<(RequestId, Request)>,
+    /// Those that were cancelled while they waited.
+    withdrawn: Vec<(RequestId, Request)>,
+    /// The oldest first.
+    running: Vec<Sequence>,
+    logits: Logits,
+    /// These two are kept for their memory.
+    segments: Vec<Segment<'static>>,
+    readers: Vec<usize>,
+}
+
+impl Scheduler {
+    /// A scheduler on `threads`, the caller's included. 0 is one for each physical core.
+    pub fn new(model: &Model, threads: usize) -> Self {
+        Self {
+            runner: Runner::new(model, threads),
+            max_batch: 16,
+            next_id: 0,
+            waiting: VecDeque::new(),
+            withdrawn: Vec::new(),
+            running: Vec::new(),
+            logits: Logits::new(model.info().vocab_size),
+            segments: Vec::new(),
+            readers: Vec::new(),
+        }
+    }
+
+    /// Runs up to this many requests at once, 16 by default. Others wait their turn, and hold no state.
+    #[must_use]
+    pub fn max_batch(self, requests: usize) -> Self {
+        Self { max_batch: requests.max(1), ..self }
+    }
+
+    /// Its runner, for other work between steps.
+    pub fn runner(&mut self) -> &mut Runner {
+        &mut self.runner
+    }
+
+    /// Queues a request for the next [`step`](Self::step).
+    pub fn submit(&mut self, request: Request) -> RequestId {
+        self.next_id += 1;
+        self.waiting.push_back((RequestId(self.next_id), request));
+        RequestId(self.next_id)
+    }
+
+    /// Has the next step finish a request with what it has so far. Does nothing to a finished one.
+    pub fn cancel(&mut self, id: RequestId) {
+        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
+            sequence.outcome = Some(Ok(FinishReason::Cancelled));
+        } else if let Ok(index) = self.waiting.binary_search_by_key(&id, |(id, _)| *id) {
+            self.withdrawn.extend(self.waiting.remove(index));
+        }
+    }
+
+    /// Whether every request has had its [`Event::Finished`].
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty() && self.withdrawn.is_empty()
+    }
+
+    /// Runs the model once: a token for every request that is generating, and a part of the others'
+    /// prompts. A step that neither starts nor ends a request usually allocates nothing.
+    pub fn step(&mut self, mut on_event: impl FnMut(RequestId, Event<'_>)) {
+        self.retire(&mut on_event);
+        self.admit(&mut on_event);
+        self.plan();
+        self.advance(&mut on_event);
+        self.retire(&mut on_event);
+    }
+
+    /// Runs one request to its end, on an idle scheduler. `on_event` gets every event but the last,
+    /// and can cancel the request by breaking.
+    pub fn run(
+        &mut self,
+        request: Request,
+        mut on_event: impl FnMut(Event<'_>) -> ControlFlow<()>,
+    ) -> Result<Completion> {
+        if !self.is_idle() {
+            return Err(Error::invalid("the scheduler has other requests, whose events `run` would lose"));
+        }
+        let id = self.submit(request);
+        loop {
+            let (mut result, mut cancels) = (None, false);
+            self.step(|_, event| match event {
+                Event::Finished(finished) => result = Some(finished),
+                event => cancels |= on_event(event).is_break(),
+            });
+            match result {
+                Some(result) => return result.map(|completion| *completion),
+                None if cancels => self.cancel(id),
+                None => {}
+            }
+        }
+    }
+
+    fn admit(&mut self, emit: &mut dyn FnMut(RequestId, Event<'_>)) {
+        while self.running.len() < self.max_batch
+            && let Some((id, request)) = self.waiting.pop_front()
+        {
+            let sequence = if Arc::ptr_eq(&request.model.0, &self.runner.model().0) {
+                Sequence::new(id, request)
+            } else {
+                Err(Error::invalid("the request was made for another model"))
+            };
+            match sequence {
+                Ok(sequence) => self.running.push(sequence),
+                Err(error) => emit(id, Event::Finished(Err(error))),
+            }
+        }
+    }
+
+    /// Gives out the step's rows. The oldest prompt has first claim on half of them, so that it cannot
+    /// starve. The rest go to the shortest first, so that a long one holds up nobody.
+    fn plan(&mut self) {
+        let (running, readers) = (&mut self.running, &mut self.readers);
+        readers.clear();
+        for (index, sequence) in running.iter_mut().enumerate() {
+            sequence.quota = if sequence.is_decoding() { sequence.demand() } else { 0 };
+            readers.extend((sequence.quota == 0).then_some(index));
+        }
+        let mut rows = if readers.len() < running.len() { SHARED_STEP_ROWS } else { STEP_ROWS };
+        let oldest = readers.first().map(|&index| (index, rows / 2));
+        readers.sort_unstable_by_key(|&index| (running[index].lanes[0].unread(), index));
+        for (index, most) in oldest.into_iter().chain(readers.iter().map(|&index| (index, usize::MAX))) {
+            let granted = (running[index].demand() - running[index].quota).min(rows).min(most);
+            running[index].quota += granted;
+            rows -= granted;
+        }
+        running.iter_mut().for_each(Sequence::plan);
+    }
+
+    fn advance(&mut self, emit: &mut dyn FnMut(RequestId, Event<'_>)) {
+        let mut segments = recycle(mem::take(&mut self.segments));
+        let lanes = self.running.iter_mut().flat_map(|sequence| &mut sequence.lanes);
+        segments.extend(lanes.filter(|lane| lane.rows > 0).map(|lane| lane.segment()));
+        let (count, result) = (segments.len(), self.runner.forward(&mut segments));
+        self.segments = recycle(segments);
+        match result {
+            Ok(outputs) => {
+                let mut outputs = (0..count).map(|index| outputs.get(index));
+                for sequence in &mut self.running {
+                    let id = sequence.id;
+                    sequence.advance(&mut outputs, &mut self.logits, &mut |event| emit(id, event));
+                }
+            }
+            // Requests are checked beforehand, so this is the device's failure and no request's fault.
+            Err(error) => {
+                for sequence in &mut self.running {
+                    if sequence.lanes.iter().any(|lane| lane.rows > 0) {
+                        sequence.outcome = Some(Err(error.clone()));
+                    }
+                }
+            }
+        }
+    }
+
+    fn retire(&mut self, emit: &mut dyn FnMut(RequestId, Event<'_>)) {
+        for (id, request) in self.withdrawn.drain(..) {
+            let completion = request.reply.finish(FinishReason::Cancelled, &mut |_| {});
+            emit(id, Event::Finished(Ok(Box::new(completion))));
+        }
+        for sequence in self.running.extract_if(.., |sequence| sequence.outcome.is_some()) {
+            let id = sequence.id;
+            let result = sequence.finish(&mut |event| emit(id, event));
+            emit(id, Event::Finished(result.map(Box::new)));
+        }
+    }
+}
+
+impl fmt::Debug for Scheduler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Scheduler");
+        fields.field("running", &self.running.len()).field("waiting", &self.waiting.len());
+        fields.finish_non_exhaustive()
+    }
+}
