@@ -53,26 +53,34 @@ fn enter_dot<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-/// Defines a function that is one instruction whose intrinsic is not stable yet.
-macro_rules! instruction {
-    ($feature:literal fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = $template:literal) => {
-        #[target_feature(enable = $feature)]
+/// Its intrinsic is not stable yet.
+#[target_feature(enable = "dotprod")]
+#[inline]
+fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: the instruction reads and writes only the named registers.
+    unsafe {
+        asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+    }
+    sums
+}
+
+/// Defines a function that is one conversion whose intrinsic is not stable yet.
+macro_rules! conversion {
+    (fn $name:ident -> $output:ty = $template:literal) => {
+        #[target_feature(enable = "neon")]
         #[inline]
-        fn $name(first: int32x4_t, $($argument: $type),*) -> $output {
+        fn $name(bits: int32x4_t) -> $output {
             let result;
             // SAFETY: the instruction reads and writes only the named registers.
-            unsafe {
-                asm!($template, inout(vreg) first => result, $(in(vreg) $argument,)* options(pure, nomem, nostack));
-            }
+            unsafe { asm!($template, lateout(vreg) result, in(vreg) bits, options(pure, nomem, nostack)) };
             result
         }
     };
 }
 
-instruction!("dotprod" fn sdot(a: int32x4_t, b: int32x4_t) -> int32x4_t = "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b");
-instruction!("neon" fn widen_low_f16() -> float32x4_t = "fcvtl {0:v}.4s, {0:v}.4h");
-instruction!("neon" fn widen_high_f16() -> float32x4_t = "fcvtl2 {0:v}.4s, {0:v}.8h");
-instruction!("neon" fn narrow_to_f16() -> uint16x4_t = "fcvtn {0:v}.4h, {0:v}.4s");
+conversion!(fn widen_low_f16 -> float32x4_t = "fcvtl {0:v}.4s, {1:v}.4h");
+conversion!(fn widen_high_f16 -> float32x4_t = "fcvtl2 {0:v}.4s, {1:v}.8h");
+conversion!(fn narrow_to_f16 -> uint16x4_t = "fcvtn {0:v}.4h, {1:v}.4s");
 
 impl<const DOT: bool> Simd for Neon<DOT> {
     type Floats = F32x16;
