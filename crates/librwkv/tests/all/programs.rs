@@ -27,7 +27,8 @@ fn survives(case: &str) {
         return skip("it measures the process as Linux does");
     }
     let Some(program) = Program::c("process.c") else { return };
-    run(program.command().arg(case).arg(model_file(RwkvSpec::new(Version::V7))));
+    let model = model_file(RwkvSpec::new(Version::V7));
+    run(program.command().arg(case).arg(&model));
 }
 
 #[test]
@@ -54,7 +55,8 @@ fn fifty_thousand_tokens_take_no_more_memory() {
 fn the_library_may_be_closed_after_any_free() {
     let Some(mut compiler) = tool("cc") else { return };
     let Some(program) = Program::build(compiler.arg(source("unload.c")).arg("-ldl")) else { return };
-    run(program.command().arg(library_path()).arg(model_file(RwkvSpec::new(Version::V7))));
+    let model = model_file(RwkvSpec::new(Version::V7));
+    run(program.command().arg(library_path()).arg(&model));
 }
 
 #[test]
