@@ -2,7 +2,7 @@
 
 use std::{
     ffi::{CStr, c_char},
-    fmt::Display,
+    fmt::{self, Display},
     io::{self, Write},
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
@@ -12,12 +12,18 @@ use std::{
 /// A call was cut short by a bug. The panic hook has already said where.
 pub struct Panicked;
 
+impl Display for Panicked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an internal error stopped the call")
+    }
+}
+
 /// Runs `call`. A panic that reached the C caller would abort its process.
 pub fn guarded<T, E: From<Panicked>>(call: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(Panicked.into()))
 }
 
-/// Locks a value that every use sets up afresh, so that an earlier panic does not matter.
+/// Locks a context's working memory. Each sequence sets that up afresh, so a panic spoils only its own.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

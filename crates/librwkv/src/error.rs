@@ -91,8 +91,8 @@ impl From<redpoll::Error> for Failure {
 }
 
 impl From<Panicked> for Failure {
-    fn from(_: Panicked) -> Self {
-        Self::new(GRAPH, "an internal error stopped the call")
+    fn from(panicked: Panicked) -> Self {
+        Self::new(GRAPH, panicked)
     }
 }
 
