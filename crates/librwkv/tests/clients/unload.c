@@ -8,6 +8,8 @@
 
 #define FIND(name) CHECK(*(void **)&name = dlsym(library, "rwkv_" #name))
 
+static bool keeps_clone;
+
 static void *use_and_close(void *arguments) {
     char **argv = arguments;
     struct rwkv_context *(*init_from_file)(const char *, uint32_t);
@@ -25,8 +27,9 @@ static void *use_and_close(void *arguments) {
     struct rwkv_context *parent = init_from_file(argv[2], 2), *clone = clone_context(parent, 3);
     CHECK(eval_sequence(parent, tokens, 64, NULL, NULL, NULL));
     free(parent);
-    /* The clone is never freed, and its threads are still looking for work. */
     CHECK(eval_sequence(clone, tokens, 64, NULL, NULL, NULL));
+    /* A clone that is kept has threads that are still looking for work. */
+    if (!keeps_clone) free(clone);
     CHECK(dlclose(library) == 0);
     return NULL;
 }
@@ -34,10 +37,14 @@ static void *use_and_close(void *arguments) {
 int main(int argc, char **argv) {
     CHECK(argc == 3);
     for (int i = 0; i < 10; i++) {
+        keeps_clone = i >= 5;
         /* On a thread, whose end runs any destructors that the library has left with it. */
         pthread_t thread;
         CHECK(pthread_create(&thread, NULL, use_and_close, argv) == 0 && pthread_join(thread, NULL) == 0);
         usleep(5000);
+        /* Whether a stray thread meets unmapped code is luck, so check that the code stays mapped. */
+        void *library = dlopen(argv[1], RTLD_NOW | RTLD_NOLOAD);
+        CHECK(library && dlclose(library) == 0);
     }
     return 0;
 }
