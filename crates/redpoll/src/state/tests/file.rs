@@ -243,3 +243,15 @@ fn saving_replaces_a_file_and_leaves_nothing_else() {
     }
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
+
+#[test]
+fn a_disk_that_fills_at_any_point_is_an_error() {
+    for model in [rwkv(), llama()] {
+        let state = after(&model, &text(1, 65));
+        let len = saved(&state, &[]).len();
+        for room in [0, 60, len / 2, len - 1, len] {
+            let written = crate::state::file::write(&state, &[], &mut vec![0; room][..]);
+            assert_eq!(written.is_ok(), room == len);
+        }
+    }
+}
