@@ -42,9 +42,14 @@ int main(int argc, char **argv) {
         pthread_t thread;
         CHECK(pthread_create(&thread, NULL, use_and_close, argv) == 0 && pthread_join(thread, NULL) == 0);
         usleep(5000);
-        /* Whether a stray thread meets unmapped code is luck, so check that the code stays mapped. */
-        void *library = dlopen(argv[1], RTLD_NOW | RTLD_NOLOAD);
-        CHECK(library && dlclose(library) == 0);
+        /*
+         * Whether a stray thread meets unmapped code is luck, so check that the code stays mapped. Twice,
+         * because glibc puts off an unloading that destructors were holding up until the next dlclose.
+         */
+        for (int round = 0; round < 2; round++) {
+            void *library = dlopen(argv[1], RTLD_NOW | RTLD_NOLOAD);
+            CHECK(library && dlclose(library) == 0);
+        }
     }
     return 0;
 }
