@@ -32,6 +32,18 @@ fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<Vec<u8>> {
     }
 }
 
+/// The lines of a file, numbered from 1, without their ends: LF or CRLF, or CR in a file with no LF.
+pub fn lines(file: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+    let end = if file.contains(&b'\n') { b'\n' } else { b'\r' };
+    let lines = file.split_inclusive(move |&byte| byte == end).map(|line| {
+        let line = line.strip_suffix(b"\n").unwrap_or(line);
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        // Files that were joined each bring their own mark.
+        line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)
+    });
+    (1..).zip(lines)
+}
+
 pub fn text(bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes)
         .map_err(|error| anyhow!("the text is not UTF-8 at byte {}", error.valid_up_to() + 1))

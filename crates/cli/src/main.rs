@@ -1,6 +1,10 @@
 //! The `redpoll` command.
 
+mod batch;
 mod bench;
+mod cache;
+mod chat;
+mod embed;
 mod info;
 mod input;
 mod model;
@@ -20,6 +24,8 @@ use clap::Parser;
 #[command(name = "redpoll", version)]
 enum Command {
     Run(Box<run::Run>),
+    Chat(Box<chat::Chat>),
+    Embed(embed::Embed),
     Tokenize(tokenize::Tokenize),
     Info(info::Info),
     Bench(bench::Bench),
@@ -28,6 +34,8 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(run) => run.run(),
+        Command::Chat(chat) => chat.run(),
+        Command::Embed(embed) => embed.run(),
         Command::Tokenize(tokenize) => tokenize.run(),
         Command::Info(info) => info.run(),
         Command::Bench(bench) => bench.run(),

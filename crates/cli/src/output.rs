@@ -5,10 +5,15 @@ use std::{
     env,
     fmt::Display,
     io::{self, IsTerminal, Write},
+    ops::ControlFlow,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
-use redpoll::{Completion, Event, FinishReason};
+use anyhow::Result;
+use redpoll::{Completion, Event, Request, Scheduler};
 use serde_json::{Value, json};
+
+pub const LIMIT_REACHED: &str = "The text was cut short by --max-tokens or the end of the context.";
 
 /// `text` with a visible stand-in for each control character but newline and tab.
 fn printable(text: &str) -> Cow<'_, str> {
@@ -74,23 +79,37 @@ pub fn timings(completion: &Completion) -> String {
     };
     let cached = if *cached_tokens > 0 { format!(" ({cached_tokens} cached)") } else { String::new() };
     format!(
-        "prompt: {prompt_tokens} tokens{cached}{}; generated: {}{}{}",
+        "prompt: {prompt_tokens} tokens{cached}{}; generated: {}{}",
         speed(prompt_tokens - cached_tokens, completion.prompt_time),
         tokens.len(),
         // The first token comes with the prompt.
         speed(tokens.len().saturating_sub(1), completion.generation_time),
-        if completion.finish_reason == FinishReason::Length {
-            "; stopped by --max-tokens or the context"
-        } else {
-            ""
-        }
     )
 }
 
-/// Streams a reply: the answer to stdout, and the reasoning to stderr, dimmed on a terminal.
-pub struct Printer {
-    answer: Stream<io::Stdout>,
-    reasoning: Stream<io::Stderr>,
+/// Runs a request until it ends, `interrupted` is set or stdout is closed. The answer goes to stdout,
+/// and the reasoning to stderr, dimmed on a terminal.
+pub fn stream(scheduler: &mut Scheduler, request: Request, interrupted: &AtomicBool) -> Result<Completion> {
+    let has_colour = env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let (mut answer, mut reasoning) =
+        (Stream::new(io::stdout(), false), Stream::new(io::stderr(), has_colour));
+    let mut written = Ok(());
+    // Losing the reasoning is no cause to lose the answer, so stderr's errors are dropped.
+    let completion = scheduler.run(request, |event| {
+        match event {
+            Event::Reasoning(text) => drop(reasoning.write(text)),
+            Event::Text(text) if written.is_ok() => {
+                drop(reasoning.end_line());
+                written = answer.write(text);
+            }
+            _ => {}
+        }
+        let stops = written.is_err() || interrupted.load(Ordering::Relaxed);
+        if stops { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    drop(reasoning.end_line());
+    written.and_then(|()| answer.end_line())?;
+    Ok(completion?)
 }
 
 struct Stream<W> {
@@ -98,27 +117,6 @@ struct Stream<W> {
     is_terminal: bool,
     is_dim: bool,
     is_mid_line: bool,
-}
-
-impl Printer {
-    pub fn new() -> Self {
-        let has_colour = env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        Self { answer: Stream::new(io::stdout(), false), reasoning: Stream::new(io::stderr(), has_colour) }
-    }
-
-    pub fn show(&mut self, event: &Event<'_>) -> io::Result<()> {
-        // Losing the reasoning is no cause to lose the answer.
-        match event {
-            Event::Reasoning(text) => self.reasoning.write(text).or(Ok(())),
-            Event::Text(text) => self.reasoning.end_line().or(Ok(())).and_then(|()| self.answer.write(text)),
-            _ => Ok(()),
-        }
-    }
-
-    /// Ends the last line.
-    pub fn finish(mut self) -> io::Result<()> {
-        self.reasoning.end_line().or(Ok(())).and_then(|()| self.answer.end_line())
-    }
 }
 
 impl<W: Write + IsTerminal> Stream<W> {

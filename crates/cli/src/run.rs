@@ -3,21 +3,21 @@
 use std::{
     io::{self, IsTerminal},
     ops::ControlFlow,
+    path::PathBuf,
+    sync::atomic::AtomicBool,
 };
 
 use anyhow::{Result, bail};
-use redpoll::{Request, Scheduler};
+use clap::{ArgGroup, value_parser};
+use redpoll::{FinishReason, Request};
 
 use crate::{
-    input,
-    model::ModelArgs,
-    output::{self, Printer},
-    sampling::SamplingArgs,
-    text::PromptArgs,
+    batch::Batch, cache::CacheArgs, input, model::ModelArgs, output, sampling::SamplingArgs, text::PromptArgs,
 };
 
 /// Answer a prompt, or continue a text
 #[derive(clap::Args)]
+#[command(group(ArgGroup::new("prints_json").args(["json", "batch"]).multiple(true)))]
 pub struct Run {
     #[command(flatten)]
     model: ModelArgs,
@@ -27,39 +27,59 @@ pub struct Run {
     #[arg(long)]
     json: bool,
     /// Add each token's log-probability to the JSON, with the N likeliest alternatives
-    #[arg(long, value_name = "N", requires = "json")]
+    #[arg(long, value_name = "N", requires = "prints_json")]
     logprobs: Option<usize>,
+    /// Run a JSON Lines file of prompts together, and print a line of JSON for each
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    batch: Option<PathBuf>,
+    /// Lines of the batch that run at once
+    #[arg(long, value_name = "N", default_value_t = 16, requires = "batch", value_parser = value_parser!(u16).range(1..=1024))]
+    parallel: u16,
     #[command(flatten)]
     text: PromptArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    cache: CacheArgs,
 }
 
 impl Run {
-    pub fn run(self) -> Result<()> {
-        let prompt = self.text.prompt(&self.prompt_text()?);
-        let options = SamplingArgs::combine(&[&self.sampling], |text| self.text.prompt(text))?;
-        let model = self.text.load(&self.model)?;
-        let request = Request::new(&model, prompt, &options.logprobs(self.logprobs))?;
+    pub fn run(mut self) -> Result<()> {
+        let Some(path) = &self.batch else { return self.run_one() };
+        let (file, model) = (input::read(path)?, self.text.load(&self.model)?);
+        // A bad option is no line's fault.
+        Request::new(
+            &model,
+            self.text.wrap("?"),
+            &self.sampling.apply(Default::default()).logprobs(self.logprobs),
+        )?;
+        let scheduler = self.cache.scheduler(&model, self.model.threads, false)?;
+        let batch =
+            Batch { model: &model, text: &self.text, sampling: &self.sampling, logprobs: self.logprobs };
+        batch.run(&file, scheduler.max_batch(self.parallel.into()), self.parallel.into())
+    }
 
-        let (mut printer, mut written) = (Printer::new(), Ok(()));
-        let completion = Scheduler::new(&model, self.model.threads).run(request, |event| {
-            if !self.json && written.is_ok() {
-                written = printer.show(&event);
-            }
-            if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        });
-        written.and(printer.finish())?;
-        let completion = completion?;
-        if self.json {
+    fn run_one(mut self) -> Result<()> {
+        let (text, model) = (self.prompt_text()?, self.text.load(&self.model)?);
+        let options = SamplingArgs::combine(&[&self.sampling], |text| self.text.wrap(text))?;
+        let request = Request::new(&model, self.text.prompt(&text)?, &options.logprobs(self.logprobs))?;
+        let mut scheduler = self.cache.scheduler(&model, self.model.threads, true)?;
+        let completion = if self.json {
+            let completion = scheduler.run(request, |_| ControlFlow::Continue(()))?;
             output::print_json(&output::completion_json(&completion))?;
+            completion
+        } else {
+            output::stream(&mut scheduler, request, &AtomicBool::new(false))?
+        };
+        if completion.finish_reason == FinishReason::Length && !self.json {
+            output::note(output::LIMIT_REACHED);
         }
         output::note(output::timings(&completion));
         Ok(())
     }
 
     fn prompt_text(&self) -> Result<String> {
-        let text = match self.prompt.as_deref() {
+        Ok(match self.prompt.as_deref() {
             None if io::stdin().is_terminal() => {
                 bail!("there is no prompt: give one after the model, or pipe it in")
             }
@@ -67,10 +87,6 @@ impl Run {
             // The line ends belong to the pipe, not to the message.
             None | Some("-") => input::stdin_text()?.replace("\r\n", "\n").trim_end_matches('\n').into(),
             Some(text) => text.into(),
-        };
-        if text.is_empty() && !self.text.raw {
-            bail!("the prompt is empty");
-        }
-        Ok(text)
+        })
     }
 }

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use redpoll::{Message, Model, Prompt, RoleNames};
 
-use crate::model::ModelArgs;
+use crate::{model::ModelArgs, output::note};
 
 #[derive(clap::Args)]
 pub struct TokenizerArg {
@@ -51,9 +51,13 @@ pub struct PromptArgs {
 }
 
 impl PromptArgs {
-    pub fn load(&self, model: &ModelArgs) -> Result<Model> {
+    /// Turns `raw` on for a model that can take nothing else.
+    pub fn load(&mut self, model: &ModelArgs) -> Result<Model> {
         let model = self.tokenizer.load(model, self.role_names())?;
-        model.tokenizer()?;
+        if !model.has_chat_template()? && !self.raw && self.system.is_none() {
+            note("The model has no chat template, so it continues the text, as with --raw.");
+            self.raw = true;
+        }
         Ok(model)
     }
 
@@ -83,11 +87,20 @@ impl PromptArgs {
         }
     }
 
-    pub fn prompt(&self, text: &str) -> Prompt {
+    /// The prompt that the user's text makes.
+    pub fn wrap(&self, text: &str) -> Prompt {
         if self.raw {
             self.filled(text).into()
         } else {
             [self.opening(), vec![Message::user(text)]].concat().into()
         }
+    }
+
+    /// As `wrap`, but an empty message is surely a mistake.
+    pub fn prompt(&self, text: &str) -> Result<Prompt> {
+        if text.trim().is_empty() && !self.raw {
+            bail!("the prompt is empty");
+        }
+        Ok(self.wrap(text))
     }
 }

@@ -45,6 +45,13 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    pub(crate) fn not_finite() -> Self {
+        Self::new(
+            ErrorKind::BadFile,
+            "the model's output is NaN or infinite: its weights or state are damaged",
+        )
+    }
+
     /// The class of the error.
     pub fn kind(&self) -> ErrorKind {
         self.kind

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use redpoll_formats::{Architecture, Checkpoint, Metadata, Value};
-use redpoll_text::{ChatTemplate, GgufVocabulary, TextSettings, Tokenizer as Tables};
+use redpoll_text::{ChatTemplate, EncodeOptions, GgufVocabulary, TextSettings, Tokenizer as Tables};
 
 use crate::{Error, ErrorKind, LoadOptions, Result, Tokenizer};
 
@@ -29,9 +29,25 @@ pub(crate) struct Language {
     pub tokenizer: Tokenizer,
     pub settings: TextSettings,
     /// A missing or broken template stands in the way of messages only.
-    pub template: Result<ChatTemplate>,
+    pub template: Option<Result<ChatTemplate>>,
     /// The model's ids that stand for nothing.
     pub unused_ids: Vec<u32>,
+}
+
+impl Language {
+    pub fn template(&self) -> Result<&ChatTemplate> {
+        match &self.template {
+            Some(template) => template.as_ref().map_err(Error::clone),
+            None => Err(Error::invalid("the model has no chat template: give it raw text, or role names")),
+        }
+    }
+
+    /// Text in which control tokens can be named. If it `starts` a sequence, it gets any BOS that it needs.
+    pub fn encode_raw(&self, text: &str, starts: bool) -> Result<Vec<u32>> {
+        let tables = &self.tokenizer.0;
+        let bos = starts && (tables.adds_bos() || text.is_empty());
+        Ok(tables.encode_with(text, EncodeOptions { bos, parse_special: true })?)
+    }
 }
 
 impl Clues {
@@ -66,11 +82,8 @@ impl Clues {
             (None, None) => self.beside().or_else(|error| self.implied(error))?.with_settings(&settings),
         };
         let template = match (&self.options.role_names, &settings.chat_template) {
-            (None, Some(source)) if !self.is_rwkv => ChatTemplate::jinja(source).map_err(Error::from),
-            (None, None) if !self.is_rwkv => Err(Error::invalid(
-                "the model has no chat template: give it raw text (--raw), or role names (--user-name)",
-            )),
-            (names, _) => Ok(ChatTemplate::rwkv(names.clone().unwrap_or_default())),
+            (None, source) if !self.is_rwkv => source.as_ref().map(|source| Ok(ChatTemplate::jinja(source)?)),
+            (names, _) => Some(Ok(ChatTemplate::rwkv(names.clone().unwrap_or_default()))),
         };
         let unused_ids = tables.unused_ids(self.vocab_size);
         Ok(Language { tokenizer: Tokenizer(tables), settings, template, unused_ids })

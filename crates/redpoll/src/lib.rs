@@ -12,7 +12,7 @@
 //! ```
 //!
 //! A [`Model`] is immutable weights, cheap to clone and share. A [`Scheduler`] streams any number of
-//! [`Request`]s in one batch.
+//! [`Request`]s in one batch, a [`Conversation`] keeps its turns, and [`Runner::embed`] gives vectors.
 //!
 //! Below those, a [`State`] is what one sequence remembers, and a [`Runner`] has the threads and
 //! scratch memory to advance any number of states at once.
@@ -22,6 +22,8 @@
 #![forbid(unsafe_code)]
 
 mod arch;
+mod conversation;
+mod embedding;
 mod error;
 mod generate;
 mod hub;
@@ -36,6 +38,8 @@ mod sampler;
 mod state;
 mod tokenizer;
 
+pub use conversation::Conversation;
+pub use embedding::Pooling;
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{
     Completion, Event, FinishReason, GenerateOptions, Logprobs, Prompt, Request, RequestId, Scheduler, Token,
@@ -46,5 +50,5 @@ pub use redpoll_core::DType;
 pub use redpoll_hub::{Progress as DownloadProgress, Stage as DownloadStage};
 pub use redpoll_text::{Message, Role, RoleNames};
 pub use runner::{Output, Outputs, Runner, Segment};
-pub use state::State;
+pub use state::{CacheOptions, PrefixCache, State};
 pub use tokenizer::Tokenizer;

@@ -113,6 +113,16 @@ impl Model {
         Ok(&self.language()?.tokenizer)
     }
 
+    /// Whether it can be given messages. If not, as with llama2.c's models, it only continues text.
+    pub fn has_chat_template(&self) -> Result<bool> {
+        Ok(self.language()?.template.is_some())
+    }
+
+    /// Whether both are clones of one loaded model.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn language(&self) -> Result<&Language> {
         match self.0.language.get() {
             Some(language) => Ok(language),

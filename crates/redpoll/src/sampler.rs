@@ -12,7 +12,7 @@ mod tests;
 
 use self::penalties::Counts;
 pub(crate) use self::{penalties::Penalties, random::Random};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// One stage between adjusted logits and the draw.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,13 +118,7 @@ impl Logits {
                 *value = scale * *value + (1.0 - scale) * negative;
             }
         }
-        if dense::all_finite(&self.values) {
-            return Ok(());
-        }
-        Err(Error::new(
-            ErrorKind::BadFile,
-            "the model gave NaN or infinite logits: its weights or state are damaged",
-        ))
+        if dense::all_finite(&self.values) { Ok(()) } else { Err(Error::not_finite()) }
     }
 
     pub fn values(&self) -> &[f32] {

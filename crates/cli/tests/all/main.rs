@@ -1,4 +1,5 @@
 //! The real binary.
 
+mod lines;
 mod run;
 mod support;

@@ -45,7 +45,11 @@ fn a_llama2c_checkpoint_continues_as_run_c_does() {
             assert_eq!(result["text"].as_str().unwrap().replace('\u{fffd}', ""), case["continuation"]);
         }
     }
-    redpoll("run", &model, &["Once"]).fails("", &["no chat template", "--raw"]);
+    assert_eq!(
+        redpoll("run", &model, &["Once upon a time", "--temperature", "0", "-n", "1"]).text(""),
+        " hous\n"
+    );
+    redpoll("run", &model, &["Once", "--system", "Be brief."]).fails("", &["no chat template"]);
 }
 
 #[test]

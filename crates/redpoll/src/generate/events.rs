@@ -1,6 +1,6 @@
 //! What a request gives back.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::Snapshot;
 use crate::Result;
@@ -96,5 +96,5 @@ pub struct Completion {
     /// From its first token to its last.
     pub generation_time: Duration,
     /// The states that a conversation asked for.
-    pub(crate) snapshots: Vec<Snapshot>,
+    pub(crate) snapshots: Vec<Arc<Snapshot>>,
 }

@@ -1,14 +1,17 @@
 //! A state and the tokens that it is to read. A request has one, or two under guidance.
 
-use super::request::Encoded;
-use crate::{Model, Output, Result, Segment, State};
+use std::{fmt, mem, sync::Arc};
 
-/// In a long text, RWKV's state is cached every this many tokens. A Llama's can be cut back instead.
+use super::request::Encoded;
+use crate::{Model, Output, PrefixCache, Result, Segment, State};
+
+/// In a long text, RWKV's state is cached every this many tokens.
 const SNAPSHOT_INTERVAL: usize = 1024;
 
 /// A state, and the tokens of a prompt that it has read.
-#[derive(Clone, Debug)]
 pub(crate) struct Snapshot {
+    /// The state before the tokens, if not the model's initial one.
+    pub origin: Option<Arc<State>>,
     pub tokens: Vec<u32>,
     pub state: State,
 }
@@ -21,22 +24,48 @@ pub(super) struct Lane {
     pub read: usize,
     /// How many more it reads in this step.
     pub rows: usize,
+    /// For a conversation: its states at the prompt's last mark, and at the end.
+    pub snapshots: Option<Vec<Arc<Snapshot>>>,
+    origin: Option<Arc<State>>,
     /// Where its state is worth keeping, in falling order. No step reads across one.
     marks: Vec<usize>,
 }
 
 impl Lane {
-    /// `start` has read fewer of the prompt's tokens than all.
-    pub fn new(model: &Model, prompt: Encoded, start: Option<(usize, State)>) -> Result<Self> {
-        let (read, state) = start.map_or_else(|| model.new_state().map(|state| (0, state)), Ok)?;
+    /// Goes on from `start` or from the cache, whichever has read more.
+    pub fn new(
+        model: &Model,
+        prompt: Encoded,
+        start: Option<&Snapshot>,
+        keeps_snapshots: bool,
+        cache: Option<&mut PrefixCache>,
+    ) -> Result<Self> {
+        let origin = start.and_then(|start| start.origin.clone());
+        let (cache, last_mark) = (cache.filter(|_| origin.is_none()), prompt.shared_tokens().len());
         let Encoded { tokens, mut marks, .. } = prompt;
-        if !marks.is_empty() && model.info().context.is_none() {
-            marks.extend((0..tokens.len()).step_by(SNAPSHOT_INTERVAL));
+        // A Llama's last entry in the cache serves all its prefixes, but RWKV's state cannot be cut back.
+        if cache.is_some() && model.info().context.is_none() {
+            marks.extend((0..last_mark).step_by(SNAPSHOT_INTERVAL));
+        } else {
+            marks.retain(|&mark| mark == last_mark && (keeps_snapshots || cache.is_some()));
         }
-        marks.retain(|&mark| mark > read && mark < tokens.len());
+
+        // A conversation wants the state at the last mark, so a hit must not pass it.
+        let wanted = if keeps_snapshots { &tokens[..=last_mark] } else { &tokens };
+        let known = start.map_or(0, |start| start.tokens.len());
+        let hit = cache.and_then(|cache| cache.longest_prefix(wanted)).filter(|hit| hit.position() > known);
+        let (read, state) = match (hit, start) {
+            (Some(hit), _) => (hit.position(), hit),
+            (None, Some(start)) => (known, start.state.clone()),
+            (None, None) => (0, model.new_state()?),
+        };
+        marks.retain(|&mark| mark > read);
         marks.sort_unstable_by(|a, b| b.cmp(a));
         marks.dedup();
-        Ok(Self { tokens, state, read, rows: 0, marks })
+        let mut lane =
+            Self { tokens, state, read, rows: 0, snapshots: keeps_snapshots.then(Vec::new), origin, marks };
+        lane.keep(None);
+        Ok(lane)
     }
 
     pub fn unread(&self) -> usize {
@@ -53,17 +82,29 @@ impl Lane {
         Segment::new(&mut self.state, &self.tokens[self.read..][..self.rows], output)
     }
 
-    /// Notes that the step's rows have been read, and returns whether that reached a mark.
-    pub fn advance(&mut self) -> bool {
-        self.read += std::mem::take(&mut self.rows);
-        self.marks.pop_if(|mark| *mark == self.read).is_some()
+    /// Notes that the step's rows have been read.
+    pub fn advance(&mut self, cache: Option<&mut PrefixCache>) {
+        self.read += mem::take(&mut self.rows);
+        if self.marks.pop_if(|mark| *mark == self.read).is_some() {
+            self.keep(cache);
+        }
     }
 
-    pub fn has_marks_left(&self) -> bool {
-        !self.marks.is_empty()
+    /// Gives the state to the cache, and from the last mark on to the conversation.
+    pub fn keep(&mut self, cache: Option<&mut PrefixCache>) {
+        let tokens = &self.tokens[..self.read];
+        if let Some(cache) = cache.filter(|_| self.origin.is_none()) {
+            cache.insert(tokens, &self.state);
+        }
+        if let Some(snapshots) = self.snapshots.as_mut().filter(|_| self.marks.is_empty()) {
+            let (origin, state) = (self.origin.clone(), self.state.clone());
+            snapshots.push(Arc::new(Snapshot { origin, tokens: tokens.into(), state }));
+        }
     }
+}
 
-    pub fn snapshot(&self) -> Snapshot {
-        Snapshot { tokens: self.tokens[..self.read].into(), state: self.state.clone() }
+impl fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.state.fmt(f)
     }
 }

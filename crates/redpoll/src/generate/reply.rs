@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use redpoll_text::{EncodeOptions, ReasoningSplitter, Split, TextStream, Tokenizer};
+use redpoll_text::{ReasoningSplitter, Split, TextStream, Tokenizer};
 
 use super::{Completion, Event, FinishReason, GenerateOptions, Logprobs, Token};
 use crate::{Result, language::Language};
@@ -35,15 +35,13 @@ impl Reply {
         is_chat: bool,
     ) -> Result<Self> {
         let tokenizer = language.tokenizer.0.clone();
-        let turn_ends =
-            language.template.iter().filter(|_| is_chat).flat_map(|template| template.stop_strings());
-        let mut closing = Vec::new();
-        if options.thinking_budget.is_some() {
-            let special = EncodeOptions { bos: false, parse_special: true };
-            closing = tokenizer.encode_with(ReasoningSplitter::END_OF_REASONING, special)?;
-        }
+        let turn_ends = if is_chat { language.template()?.stop_strings() } else { Vec::new() };
+        let closing = match options.thinking_budget {
+            Some(_) => language.encode_raw(ReasoningSplitter::END_OF_REASONING, false)?,
+            None => Vec::new(),
+        };
         Ok(Self {
-            stream: TextStream::new(turn_ends.chain(options.stops.iter().cloned())),
+            stream: TextStream::new(turn_ends.iter().chain(&options.stops)),
             splitter,
             stop_tokens: [tokenizer.eos(), &options.stop_tokens].concat(),
             previous: prompt.last().copied().filter(|_| !is_chat),

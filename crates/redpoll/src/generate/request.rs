@@ -1,8 +1,8 @@
 //! Prompts, checked and tokenized.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
-use redpoll_text::{EncodeOptions, ReasoningSplitter, Thinking};
+use redpoll_text::{ReasoningSplitter, Thinking};
 
 use super::{Snapshot, options::check_tokens, reply::Reply};
 use crate::{Error, ErrorKind, GenerateOptions, Message, Model, Result, Role, sampler::Sampler};
@@ -48,7 +48,18 @@ pub(crate) struct Encoded {
     splitter: ReasoningSplitter,
 }
 
+impl Encoded {
+    /// The tokens up to its last mark: all that a follow-up is sure to share.
+    pub fn shared_tokens(&self) -> &[u32] {
+        &self.tokens[..self.marks.iter().copied().max().unwrap_or(0)]
+    }
+}
+
 impl Prompt {
+    pub(crate) fn tokens(&self, model: &Model) -> Result<Vec<u32>> {
+        Ok(self.encode(model, Thinking::Unspecified, "the text")?.tokens)
+    }
+
     /// Tokenizes the prompt, and checks it against the model. `what` names it in errors.
     fn encode(&self, model: &Model, thinking: Thinking, what: &str) -> Result<Encoded> {
         let (language, info) = (model.language()?, model.info());
@@ -59,13 +70,10 @@ impl Prompt {
         };
         let encoded = match self {
             Self::Tokens(tokens) => raw(tokens.clone()),
-            Self::Text(text) => {
-                let bos = tokenizer.adds_bos() || text.is_empty();
-                raw(tokenizer.encode_with(text, EncodeOptions { bos, parse_special: true })?)
-            }
+            Self::Text(text) => raw(language.encode_raw(text, true)?),
             Self::Messages(messages) if messages.is_empty() => raw(Vec::new()),
             Self::Messages(messages) => {
-                let template = language.template.as_ref().map_err(Error::clone)?;
+                let template = language.template()?;
                 let prompt = template.prompt(tokenizer, messages, thinking)?;
                 // Other conversations share the system turn, an edit shares all but the last message,
                 // and a follow-up shares every message.
@@ -79,14 +87,19 @@ impl Prompt {
             }
         };
         check_tokens(&format!("{what}'s token"), &encoded.tokens, info.vocab_size)?;
-        match (encoded.tokens.len(), info.context) {
-            (0, _) => Err(Error::invalid(format!("{what} is empty"))),
-            (len, Some(context)) if len > context => Err(Error::new(
-                ErrorKind::ContextFull,
-                format!("{what} has {len} tokens, but the model's context holds {context}"),
-            )),
-            _ => Ok(encoded),
-        }
+        check_len(what, encoded.tokens.len(), model)?;
+        Ok(encoded)
+    }
+}
+
+fn check_len(what: &str, len: usize, model: &Model) -> Result<()> {
+    match model.info().context {
+        _ if len == 0 => Err(Error::invalid(format!("{what} is empty"))),
+        Some(context) if len > context => Err(Error::new(
+            ErrorKind::ContextFull,
+            format!("{what} has {len} tokens, but the model's context holds {context}"),
+        )),
+        _ => Ok(()),
     }
 }
 
@@ -100,9 +113,9 @@ pub struct Request {
     pub(super) sampler: Sampler,
     pub(super) reply: Reply,
     /// A state to go on from, and the first tokens of the prompt, which it has read.
-    pub(crate) start: Option<Snapshot>,
+    pub(super) start: Option<Arc<Snapshot>>,
     /// Return the states at the prompt's last mark and at the end.
-    pub(crate) keeps_snapshots: bool,
+    pub(super) keeps_snapshots: bool,
 }
 
 impl Request {
@@ -130,6 +143,14 @@ impl Request {
             start: None,
             keeps_snapshots: false,
         })
+    }
+
+    /// Makes it a conversation's request.
+    pub(crate) fn go_on_from(&mut self, start: Option<Arc<Snapshot>>) -> Result<()> {
+        let before = start.as_ref().map_or(0, |start| start.state.position() - start.tokens.len());
+        check_len("the prompt", before + self.prompt.tokens.len(), &self.model)?;
+        (self.start, self.keeps_snapshots) = (start, true);
+        Ok(())
     }
 
     /// The tokens that the model will read.

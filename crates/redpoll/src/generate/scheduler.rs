@@ -1,11 +1,13 @@
 //! The one generation loop.
 
-use std::{collections::VecDeque, fmt, mem, ops::ControlFlow, sync::Arc};
+use std::{collections::VecDeque, fmt, mem, ops::ControlFlow};
 
 use redpoll_core::recycle;
 
 use super::{Completion, Event, FinishReason, Request, sequence::Sequence};
-use crate::{Error, Model, Result, Runner, Segment, runner::STEP_ROWS, sampler::Logits};
+use crate::{
+    CacheOptions, Error, Model, PrefixCache, Result, Runner, Segment, runner::STEP_ROWS, sampler::Logits,
+};
 
 /// The prompt tokens in a step while another request is generating: enough for the matrix kernels'
 /// full speed, and few enough that its stream does not stall.
@@ -38,6 +40,7 @@ pub struct RequestId(u64);
 /// ```
 pub struct Scheduler {
     runner: Runner,
+    cache: Option<PrefixCache>,
     max_batch: usize,
     next_id: u64,
     waiting: VecDeque<(RequestId, Request)>,
@@ -56,6 +59,7 @@ impl Scheduler {
     pub fn new(model: &Model, threads: usize) -> Self {
         Self {
             runner: Runner::new(model, threads),
+            cache: None,
             max_batch: 16,
             next_id: 0,
             waiting: VecDeque::new(),
@@ -71,6 +75,17 @@ impl Scheduler {
     #[must_use]
     pub fn max_batch(self, requests: usize) -> Self {
         Self { max_batch: requests.max(1), ..self }
+    }
+
+    /// Keeps states in a [`PrefixCache`], so that a prompt which starts like an earlier one is not read
+    /// again. Fails if the cache's folder cannot be used.
+    pub fn cache(self, options: &CacheOptions) -> Result<Self> {
+        Ok(Self { cache: Some(PrefixCache::new(self.runner.model(), options)?), ..self })
+    }
+
+    /// The memory that its cache takes.
+    pub fn cache_bytes(&self) -> u64 {
+        self.cache.as_ref().map_or(0, PrefixCache::bytes)
     }
 
     /// Its runner, for other work between steps.
@@ -138,8 +153,8 @@ impl Scheduler {
         while self.running.len() < self.max_batch
             && let Some((id, request)) = self.waiting.pop_front()
         {
-            let sequence = if Arc::ptr_eq(&request.model.0, &self.runner.model().0) {
-                Sequence::new(id, request)
+            let sequence = if request.model.is(self.runner.model()) {
+                Sequence::new(id, request, self.cache.as_mut())
             } else {
                 Err(Error::invalid("the request was made for another model"))
             };
@@ -181,7 +196,9 @@ impl Scheduler {
                 let mut outputs = (0..count).map(|index| outputs.get(index));
                 for sequence in &mut self.running {
                     let id = sequence.id;
-                    sequence.advance(&mut outputs, &mut self.logits, &mut |event| emit(id, event));
+                    sequence.advance(&mut outputs, &mut self.logits, self.cache.as_mut(), &mut |event| {
+                        emit(id, event)
+                    });
                 }
             }
             // Requests are checked beforehand, so this is the device's failure and no request's fault.
@@ -202,7 +219,7 @@ impl Scheduler {
         }
         for sequence in self.running.extract_if(.., |sequence| sequence.outcome.is_some()) {
             let id = sequence.id;
-            let result = sequence.finish(&mut |event| emit(id, event));
+            let result = sequence.finish(self.cache.as_mut(), &mut |event| emit(id, event));
             emit(id, Event::Finished(result.map(Box::new)));
         }
     }

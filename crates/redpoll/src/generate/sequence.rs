@@ -2,11 +2,9 @@
 
 use std::time::Instant;
 
-use super::{
-    Completion, Event, FinishReason, Logprobs, Request, RequestId, lane::Lane, reply::Reply, request::Encoded,
-};
+use super::{Completion, Event, FinishReason, Logprobs, Request, RequestId, lane::Lane, reply::Reply};
 use crate::{
-    Result, State,
+    PrefixCache, Result,
     sampler::{Logits, Sampler},
 };
 
@@ -24,31 +22,23 @@ pub(super) struct Sequence {
     sampler: Sampler,
     reply: Reply,
     context: usize,
-    keeps_snapshots: bool,
     started: Instant,
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, request: Request) -> Result<Self> {
+    pub fn new(id: RequestId, request: Request, mut cache: Option<&mut PrefixCache>) -> Result<Self> {
         let Request { model, prompt, guidance, mut sampler, mut reply, start, keeps_snapshots } = request;
-        let room = reply.max_tokens.min(RESERVED_TOKENS);
-        let open = |mut prompt: Encoded, start: Option<(usize, State)>, has_marks: bool| {
-            prompt.tokens.reserve(room);
-            prompt.marks.retain(|_| has_marks);
-            Lane::new(&model, prompt, start)
-        };
-        let start = start.map(|snapshot| (snapshot.tokens.len(), snapshot.state));
-        let mut lanes = vec![open(prompt, start, keeps_snapshots)?];
+        let mut lanes =
+            vec![Lane::new(&model, prompt, start.as_deref(), keeps_snapshots, cache.as_deref_mut())?];
         let guidance_scale = guidance.as_ref().map_or(1.0, |(scale, _)| *scale);
         if let Some((_, negative)) = guidance {
-            lanes.push(open(negative, None, false)?);
+            lanes.push(Lane::new(&model, negative, None, false, cache)?);
         }
+        let room = reply.max_tokens.min(RESERVED_TOKENS);
+        lanes.iter_mut().for_each(|lane| lane.tokens.reserve(room));
         sampler.reserve(room);
         reply.reserve(room);
         reply.completion.cached_tokens = lanes[0].read;
-        if keeps_snapshots && lanes[0].read > 0 && !lanes[0].has_marks_left() {
-            reply.completion.snapshots.push(lanes[0].snapshot());
-        }
         Ok(Self {
             id,
             lanes,
@@ -58,7 +48,6 @@ impl Sequence {
             sampler,
             reply,
             context: model.info().context.unwrap_or(usize::MAX),
-            keeps_snapshots,
             started: Instant::now(),
         })
     }
@@ -88,14 +77,13 @@ impl Sequence {
         &mut self,
         outputs: &mut impl Iterator<Item = &'a [f32]>,
         logits: &mut Logits,
+        mut cache: Option<&mut PrefixCache>,
         emit: &mut dyn FnMut(Event<'_>),
     ) {
         let (mut rows, was_reading) = ([None; 2], self.reply.completion.tokens.is_empty());
         for (index, lane) in self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.rows > 0) {
             rows[index] = outputs.next();
-            if lane.advance() && index == 0 && self.keeps_snapshots && !lane.has_marks_left() {
-                self.reply.completion.snapshots.push(lane.snapshot());
-            }
+            lane.advance(cache.as_deref_mut());
         }
         let main = &self.lanes[0];
         if was_reading && rows.iter().any(Option::is_some) {
@@ -140,11 +128,14 @@ impl Sequence {
     }
 
     /// Ends a sequence that has its outcome.
-    pub fn finish(mut self, emit: &mut dyn FnMut(Event<'_>)) -> Result<Completion> {
+    pub fn finish(
+        mut self,
+        cache: Option<&mut PrefixCache>,
+        emit: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Completion> {
         let reason = self.outcome.unwrap_or(Ok(FinishReason::Cancelled))?;
-        if self.keeps_snapshots {
-            self.reply.completion.snapshots.push(self.lanes[0].snapshot());
-        }
+        self.lanes[0].keep(cache);
+        self.reply.completion.snapshots = self.lanes[0].snapshots.take().unwrap_or_default();
         Ok(self.reply.finish(reason, emit))
     }
 }

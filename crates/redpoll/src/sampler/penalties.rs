@@ -23,7 +23,6 @@ impl Penalties {
         self.presence != 0.0 || self.frequency != 0.0
     }
 
-    /// `scratch` has room for as many tokens as there are logits.
     pub(super) fn apply(&self, logits: &mut [f32], history: &[u32], counts: &Counts, scratch: &mut Vec<u32>) {
         if self.repeat != 1.0 {
             scratch.clear();

@@ -27,6 +27,11 @@ pub enum Role {
 }
 
 impl Role {
+    /// The role whose [`as_str`](Self::as_str) is `name`.
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::System, Self::User, Self::Assistant].into_iter().find(|role| role.as_str() == name)
+    }
+
     /// The role's name in chat templates and OpenAI's API.
     pub fn as_str(self) -> &'static str {
         match self {
