@@ -151,11 +151,12 @@ impl Logits {
         };
         // Until a filter has run, the total includes the tokens below the floor.
         let mut total = dense::exponentiate(&self.values, max, temperature, &mut self.weights);
-        let floor = match steps.first() {
-            Some(&Step::TopK(count)) => dense::floor_of_highest(&self.weights, count),
-            // All the tokens below this together have less than 1 − p.
-            Some(&Step::TopP(p)) => ((1.0 - f64::from(p)) * total / self.weights.len() as f64) as f32,
-            Some(&Step::MinP(p)) => p,
+        let floor = match *steps {
+            [Step::TopK(count), ..] | [Step::TopP(_), Step::TopK(count @ ..=dense::MOST_HIGHEST), ..] => {
+                dense::floor_of_highest(&self.weights, count)
+            }
+            [Step::TopP(p), ..] => dense::floor_of_share(&self.weights, total, p.into()),
+            [Step::MinP(p), ..] => p,
             _ => 0.0,
         };
         dense::gather(&self.weights, floor.clamp(f32::MIN_POSITIVE, 1.0), &mut self.candidates);
@@ -170,7 +171,11 @@ impl Logits {
                 }
                 Step::Typical(p) => {
                     // The total's logarithm is in both the surprise and the entropy, and cancels.
-                    let mean = self.candidate_weights().map(|w| f64::from(w * w.ln())).sum::<f64>() / total;
+                    let mean = self
+                        .candidate_weights()
+                        .map(|w| f64::from(w * w.max(f32::MIN_POSITIVE).ln()))
+                        .sum::<f64>()
+                        / total;
                     self.keep(f64::from(p) * total, f64::from, |weight| (weight.ln() - mean as f32).abs());
                 }
             }
@@ -184,8 +189,9 @@ impl Logits {
 
     fn reweigh(&mut self, temperature: f32) {
         let max = self.candidates.iter().map(|&id| self.values[id as usize]).fold(f32::MIN, f32::max);
+        let scale = dense::exponent_scale(temperature);
         for &id in &self.candidates {
-            self.weights[id as usize] = dense::exp((self.values[id as usize] - max) / temperature);
+            self.weights[id as usize] = dense::exp2((self.values[id as usize] - max) * scale);
         }
     }
 

@@ -52,7 +52,7 @@ fn sampler(draw: Draw, penalties: Penalties) -> Sampler {
 fn any_steps_in_any_order_match_a_full_sort() {
     let mut rng = Rng::new(1);
     for case in 0..600 {
-        let len = [1, 2, 17, 255, 300, 1500][case % 6];
+        let len = [1, 2, 17, 255, 300, 3000][case % 6];
         let mut values = rng.normals(len, [0.1, 1.0, 2.5][case / 6 % 3]);
         if case % 5 == 0 {
             // Many ties.
