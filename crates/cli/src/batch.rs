@@ -27,6 +27,9 @@ struct Pending {
 impl Batch<'_> {
     /// Runs `parallel` lines at a time. Fails at the end if any line did.
     pub fn run(&self, file: &[u8], mut scheduler: Scheduler, parallel: usize) -> Result<()> {
+        if file.trim_ascii_start().starts_with(b"[") && serde_json::from_slice::<Vec<Value>>(file).is_ok() {
+            bail!("the batch is a JSON array, not JSON Lines; convert it with `jq -c '.[]'`");
+        }
         let lines: Vec<_> = input::lines(file).filter(|(_, line)| !line.trim_ascii().is_empty()).collect();
         let bar = progress::bar(lines.len() as u64, "{pos}/{len}");
         let (mut unread, mut pending) = (lines.iter(), VecDeque::new());
@@ -88,7 +91,7 @@ impl Batch<'_> {
         };
         // One at a time, so that an error names its field.
         let settings = fields.iter().map(|(name, value)| {
-            SamplingArgs::deserialize(json!({name: value})).with_context(|| format!("`{name}`"))
+            SamplingArgs::deserialize(json!({name: whole(value)})).with_context(|| format!("`{name}`"))
         });
         let settings = settings.collect::<Result<Vec<_>>>()?;
         let layers: Vec<_> = [self.sampling].into_iter().chain(&settings).collect();
@@ -113,6 +116,13 @@ impl Batch<'_> {
             _ => messages,
         })
     }
+}
+
+/// Data frames write 20 as 20.0 in any column that has a gap.
+fn whole(value: &Value) -> Value {
+    // Past 2⁵³ a float has lost digits.
+    let is_whole = |number: &f64| number.fract() == 0.0 && number.abs() < 2f64.powi(53);
+    value.as_f64().filter(is_whole).map_or_else(|| value.clone(), |number| json!(number as i64))
 }
 
 fn print(line: usize, id: Option<Value>, result: Result<Value>) -> Result<()> {

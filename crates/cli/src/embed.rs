@@ -50,7 +50,8 @@ impl Embed {
             PoolingArg::State => Pooling::State,
         };
         let mut runner = Runner::new(&self.tokenizer.load(&self.model, None)?, self.model.threads);
-        // A pooling that the model lacks is no line's fault.
+        // A tokenizer or a pooling that the model lacks is no line's fault.
+        runner.model().tokenizer()?;
         runner.embed([""; 0], pooling)?;
 
         let lines: Vec<_> = input::lines(&file).collect();

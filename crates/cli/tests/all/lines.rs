@@ -27,7 +27,7 @@ fn a_batch_gives_each_line_its_own_result_in_order() {
         command
     };
     let file = concat!(
-        "\u{feff}{\"id\": \"a\", \"prompt\": \"one\", \"max_tokens\": 30, \"logit_bias\": {\"97\": 2}}\r\n\r\n",
+        "\u{feff}{\"id\": \"a\", \"prompt\": \"one\", \"max_tokens\": 30.0, \"logit_bias\": {\"97\": 2}}\r\n\r\n",
         "\"two\"\n",
         r#"{"messages": [{"role": "user", "content": "three"}], "cfg_scale": 2, "negative_prompt": "no", "stop": null}"#,
     );
@@ -49,7 +49,8 @@ fn a_batch_gives_each_line_its_own_result_in_order() {
 
 #[test]
 fn a_bad_line_of_a_batch_is_named_and_loses_no_other() {
-    let cases: [(&[u8], &str); 9] = [
+    let cases: [(&[u8], &str); 10] = [
+        (br#"{"prompt": "a", "max_tokens": 2.5}"#, "`max_tokens`"),
         (br#"{"prompt": "cut"#, "JSON"),
         (b"\"caf\xe9\"", "UTF-8"),
         (b"[1]", "object"),
@@ -63,7 +64,7 @@ fn a_bad_line_of_a_batch_is_named_and_loses_no_other() {
     let file: Vec<u8> = cases.iter().flat_map(|(line, _)| [line, &b"\n\"good\"\n"[..]].concat()).collect();
     let output = redpoll("run", rwkv(256).path(), &["--batch", "-", "-n", "2"]).finish(file);
     let (results, messages) = (values(&output), stderr(&output));
-    assert_eq!((output.status.code(), results.len()), (Some(1), 18));
+    assert_eq!((output.status.code(), results.len()), (Some(1), 20));
     for ((_, cause), pair) in cases.iter().zip(results.chunks(2)) {
         let error = pair[0]["error"].as_str().unwrap();
         assert!(
@@ -72,6 +73,7 @@ fn a_bad_line_of_a_batch_is_named_and_loses_no_other() {
         );
         assert_eq!(pair[1]["finish_reason"], "length");
     }
+    redpoll("run", rwkv(256).path(), &["--batch", "-"]).fails("[\n\"a\",\n\"b\"\n]", &["JSON Lines"]);
 }
 
 #[test]
@@ -86,6 +88,7 @@ fn embed_prints_a_line_for_each_line() {
     assert_eq!((values(&output), output.status.code()), (vec![one, Value::Null, Value::Null, two], Some(1)));
     assert!(stderr(&output).starts_with("line 3: the text has 257 tokens"), "{}", stderr(&output));
     embed(&["--pooling", "state"]).fails("one\ntwo", &["RWKV"]);
+    redpoll("embed", rwkv(300).path(), &[]).fails("one\ntwo", &["--tokenizer"]);
 }
 
 /// Eight greedy letters for each answer.
