@@ -45,7 +45,7 @@ element!(F16, u16, load_f16);
 element!(BF16, u16, load_bf16);
 
 /// Columns between two turns of prefetching.
-const STEP: usize = 8;
+const STEP: usize = 64;
 
 struct Columns<'a, E: Element> {
     columns: &'a [Column<E>],
@@ -73,37 +73,27 @@ impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
                 totals[token][h] = s.load(&sums[token][first_half + h]);
             }
         }
-        macro_rules! add_column {
-            ($column:expr, $index:expr) => {
+        // The inner loop's length is left unknown: unrolled, it is rescheduled until the sums spill.
+        let columns = &self.columns[..self.columns.len().min(CHUNK)];
+        for start in (0..columns.len()).step_by(STEP) {
+            if !(T == 1 && self.streaming) {
+                self.ahead.step();
+            }
+            for index in start..columns.len().min(start + STEP) {
                 let mut weights = [s.zero(); H];
                 for h in 0..H {
-                    weights[h] = E::load(s, &$column[first_half + h]);
+                    weights[h] = E::load(s, &columns[index][first_half + h]);
+                }
+                for line in 0..if T == 1 && self.streaming { size_of::<Column<E>>() / Line::BYTES } else { 0 } {
+                    prefetch(columns[index].as_ptr().cast::<Line>().wrapping_add(STREAM_AHEAD + line));
                 }
                 for token in 0..T {
-                    let input = s.splat(inputs[token][$index]);
+                    let input = s.splat(inputs[token][index]);
                     for h in 0..H {
                         totals[token][h] = weights[h].mul_add(input, totals[token][h]);
                     }
                 }
-            };
-        }
-        let columns = &self.columns[..self.columns.len().min(CHUNK)];
-        let (steps, rest) = columns.as_chunks::<STEP>();
-        for step in 0..steps.len().min(CHUNK / STEP) {
-            if T == 1 && self.streaming {
-                let ahead = steps[step].as_ptr().cast::<Line>().wrapping_add(STREAM_AHEAD);
-                for line in 0..size_of_val(&steps[step]) / Line::BYTES {
-                    prefetch(ahead.wrapping_add(line));
-                }
-            } else {
-                self.ahead.step();
             }
-            for column in 0..STEP {
-                add_column!(steps[step][column], step * STEP + column);
-            }
-        }
-        for (column, index) in rest.iter().zip(steps.len() * STEP..CHUNK) {
-            add_column!(column, index);
         }
         for token in 0..T {
             for h in 0..H {
@@ -123,6 +113,6 @@ pub(crate) fn multiply<S: Simd, E: Element>(
     sums: &mut [Sums],
 ) {
     assert!(columns.len() <= CHUNK && inputs.len() == sums.len());
-    let ahead = Ahead::of::<S, _>(columns, inputs.len(), S::TILES.float_tokens, columns.len() / STEP);
+    let ahead = Ahead::of::<S, _>(columns, inputs.len(), S::TILES.float_tokens, columns.len().div_ceil(STEP));
     sweep(s, &Columns::<E> { columns, ahead, streaming: inputs.len() == 1 }, inputs, sums);
 }
