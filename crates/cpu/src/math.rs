@@ -3,7 +3,7 @@
 
 use redpoll_core::backend::Activation;
 
-use crate::isa::{Floats, Simd};
+use crate::isa::{Floats, LANES, Simd};
 
 /// Adding this to a float of magnitude below 2²² rounds it to a whole number, ties to even, and
 /// leaves that number in the low bits.
@@ -33,15 +33,24 @@ fn sigmoid<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     s.splat(1.0) / (s.splat(1.0) + exp(s, s.zero() - x))
 }
 
+/// Applies `activation` to all of `values`.
 #[inline(always)]
-pub(crate) fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
+pub(crate) fn activate<S: Simd>(s: S, activation: Activation, values: &mut [[f32; LANES]]) {
+    macro_rules! each {
+        ($x:ident => $y:expr) => {
+            for lanes in values {
+                let $x = s.load(lanes);
+                *lanes = $y.to_array();
+            }
+        };
+    }
     match activation {
-        Activation::Identity => x,
-        Activation::Tanh => sigmoid(s, x + x).mul_add(s.splat(2.0), s.splat(-1.0)),
-        Activation::Sigmoid => sigmoid(s, x),
-        Activation::Silu => x * sigmoid(s, x),
-        Activation::ReluSquared => s.zero().max(x) * s.zero().max(x),
-        Activation::Decay6 => exp(s, s.zero() - exp(s, x)),
-        Activation::Decay7 => exp(s, s.splat(-0.606_531) * sigmoid(s, x)),
+        Activation::Identity => {}
+        Activation::Tanh => each!(x => sigmoid(s, x + x).mul_add(s.splat(2.0), s.splat(-1.0))),
+        Activation::Sigmoid => each!(x => sigmoid(s, x)),
+        Activation::Silu => each!(x => x * sigmoid(s, x)),
+        Activation::ReluSquared => each!(x => s.zero().max(x) * s.zero().max(x)),
+        Activation::Decay6 => each!(x => exp(s, s.zero() - exp(s, x))),
+        Activation::Decay7 => each!(x => exp(s, s.splat(-0.606_531) * sigmoid(s, x))),
     }
 }

@@ -227,7 +227,10 @@ fn run7<S: Simd>(s: S, op: &Wkv7<'_, Cpu>, head: &mut Head<'_>, work: [&mut [f32
         let (r, w) = (head.of(op.receptance, row), head.of(op.decay, row));
         let (k, v, a) =
             (&op.key.row(row)[head.channels.clone()], head.of(op.value, row), head.of(op.rate, row));
-        let first_value = op.first_value.map(|buffers| buffers.map(|buffer| head.of(buffer, row)));
+        let first_value = op.first_value.map(
+            #[inline(always)]
+            |[first, share]| [head.of(first, row), head.of(share, row)],
+        );
         for at in (0..size).step_by(LANES) {
             let (rate, mut value) = (s.load_at(a, at), s.load_at(v, at));
             (s.zero() - s.load_at(unit, at) * rate).store_at(removed, at);

@@ -84,7 +84,8 @@ impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
                 for h in 0..H {
                     weights[h] = E::load(s, &columns[index][first_half + h]);
                 }
-                for line in 0..if T == 1 && self.streaming { size_of::<Column<E>>() / Line::BYTES } else { 0 } {
+                for line in 0..if T == 1 && self.streaming { size_of::<Column<E>>() / Line::BYTES } else { 0 }
+                {
                     prefetch(columns[index].as_ptr().cast::<Line>().wrapping_add(STREAM_AHEAD + line));
                 }
                 for token in 0..T {

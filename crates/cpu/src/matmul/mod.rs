@@ -38,6 +38,9 @@ const TASK_LINES: usize = 256;
 /// Inputs that one task prepares, at least.
 const TASK_INPUTS: usize = 8192;
 
+/// Rows of the output that are fetched early. They lie too far apart for the CPU to foresee.
+const ROWS_AHEAD: usize = 12;
+
 const SUMS_LINES: usize = TASK_TOKENS * size_of::<Sums>() / Line::BYTES;
 const SCRATCH_LINES: usize = SUMS_LINES + int::CHUNK_RUNS * size_of::<UnpackedRun>() / Line::BYTES;
 
@@ -129,10 +132,15 @@ impl Projection<'_> {
         rows: Range<usize>,
         memory: &[Line],
         scratch: &'s mut [Line],
-    ) -> &'s [Sums] {
+    ) -> &'s mut [Sums] {
         let (sums, scratch) = scratch.split_at_mut(SUMS_LINES);
         let sums = &mut cast_slice_mut::<_, Sums>(sums)[..rows.len()];
         sums.fill(Sums::default());
+        rows.clone().take(ROWS_AHEAD).for_each(|row| self.prefetch_output(panel, row));
+        if let Some(bias) = self.bias {
+            prefetch(bias.as_ptr().wrapping_add(panel * PANEL));
+            prefetch(bias.as_ptr().wrapping_add(panel * PANEL + LANES));
+        }
         let (layout, chunk_columns) = (self.matrix.layout, self.input.chunk_columns());
         for (chunk, weights) in self.matrix.panel(panel).chunks(layout.panel_lines(chunk_columns)).enumerate()
         {
@@ -162,31 +170,37 @@ impl Projection<'_> {
     /// # Safety
     /// Nothing else may use this panel's columns of these rows of the output meanwhile.
     #[inline(always)]
-    unsafe fn finish<S: Simd>(&self, s: S, panel: usize, rows: Range<usize>, sums: &[Sums]) {
-        /// Rows lie too far apart for the CPU to see the pattern.
-        const ROWS_AHEAD: usize = 6;
+    unsafe fn finish<S: Simd>(&self, s: S, panel: usize, rows: Range<usize>, sums: &mut [Sums]) {
         let columns = self.matrix.panel_rows(panel);
-        for (row, sums) in rows.zip(sums) {
-            // SAFETY: the caller has these alone.
-            let output = unsafe { self.output.part(row, columns.clone()) };
-            for (half, sums) in sums.iter().enumerate() {
-                let column = columns.start + half * LANES;
-                if row + ROWS_AHEAD < self.input.rows {
-                    prefetch(self.output.address(row + ROWS_AHEAD, column));
-                }
-                let mut y = s.load(sums);
-                if let Some(bias) = self.bias {
-                    y = y + s.load_at(bias, column);
-                }
-                y = activate(s, self.activation, y);
-                if let Some(gate) = self.gate {
-                    y = y * s.load_at(gate.row(row), column);
-                }
-                if self.accumulate {
-                    y = y + s.load_at(output, half * LANES);
-                }
-                y.store_at(output, half * LANES);
+        if let Some(bias) = self.bias {
+            let bias = [s.load_at(bias, columns.start), s.load_at(bias, columns.start + LANES)];
+            for sums in &mut *sums {
+                *sums = [(s.load(&sums[0]) + bias[0]).to_array(), (s.load(&sums[1]) + bias[1]).to_array()];
             }
         }
+        activate(s, self.activation, sums.as_flattened_mut());
+        for (row, sums) in rows.clone().zip(&*sums) {
+            if row + ROWS_AHEAD < rows.end {
+                self.prefetch_output(panel, row + ROWS_AHEAD);
+            }
+            // SAFETY: the caller has these alone.
+            let output = unsafe { self.output.part(row, columns.clone()) };
+            let mut y = [s.load(&sums[0]), s.load(&sums[1])];
+            if let Some(gate) = self.gate {
+                let gate = &gate.row(row)[columns.clone()];
+                y = [y[0] * s.load_at(gate, 0), y[1] * s.load_at(gate, LANES)];
+            }
+            if self.accumulate {
+                y = [y[0] + s.load_at(output, 0), y[1] + s.load_at(output, LANES)];
+            }
+            y[0].store_at(output, 0);
+            y[1].store_at(output, LANES);
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_output(&self, panel: usize, row: usize) {
+        prefetch(self.output.address(row, panel * PANEL));
+        prefetch(self.output.address(row, panel * PANEL + LANES));
     }
 }
