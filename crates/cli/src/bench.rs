@@ -71,6 +71,18 @@ impl Bench {
             format!("prefill      {prefill:.1} tokens/s"),
             format!("decode       {decode:.1} tokens/s"),
         ];
+        // Counting costs a little time, so it has a run of its own.
+        states.iter_mut().for_each(State::reset);
+        let steps = self.generate.min(8);
+        let (counted, tally) =
+            internal::tally(&mut runner, |runner| speed(runner, &mut states, steps as usize, 1));
+        let serial_share = 1.0 - tally.shared_time.as_secs_f64() * counted? / f64::from(steps * self.batch);
+        report["decode_serial_share"] = json!(serial_share);
+        lines.push(format!("serial       {:.1}% of decoding", 100.0 * serial_share));
+        if let Some(share) = tally.zero_share {
+            report["ffn_zero_share"] = json!(share);
+            lines.push(format!("zeros        {:.1}% of feed-forward activations", 100.0 * share));
+        }
         if self.limits {
             let (limits, cost) = (internal::measure_limits(&mut runner)?, internal::cost(&model));
             // A step reads the matrices once, however many sequences it has.

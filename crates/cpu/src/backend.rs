@@ -1,8 +1,8 @@
 //! The CPU as a [`Backend`]. Every operator has finished when it returns.
 
 use redpoll_core::backend::{
-    Attention, Backend, BackendError, Linear, Norm, Segment, Shifted, StateShape, Sublayer, Weights, Wkv4,
-    Wkv6, Wkv7,
+    Activation, Attention, Backend, BackendError, Linear, Norm, Segment, Shifted, StateShape, Sublayer,
+    Weights, Wkv4, Wkv6, Wkv7,
 };
 
 use crate::{
@@ -22,6 +22,8 @@ pub struct Cpu {
     pub(crate) inputs: Vec<Line>,
     pub(crate) memories: wkv::Memories<'static>,
     pub(crate) attention_tasks: Vec<attention::Task>,
+    /// While it is `Some`, counts the outputs of squared ReLUs: the zeros, and all.
+    pub(crate) zeros: Option<[usize; 2]>,
 }
 
 impl Cpu {
@@ -34,6 +36,7 @@ impl Cpu {
             inputs: Vec::new(),
             memories: Vec::new(),
             attention_tasks: Vec::new(),
+            zeros: None,
         }
     }
 
@@ -141,6 +144,12 @@ impl Backend for Cpu {
 
     fn linear(&mut self, group: &mut [Linear<'_, Self>]) {
         matmul::linear(self, group);
+        if let Some([zeros, all]) = &mut self.zeros {
+            for linear in group.iter().filter(|linear| linear.activation == Activation::ReluSquared) {
+                *zeros += linear.output.values().iter().filter(|&&value| value == 0.0).count();
+                *all += linear.output.values().len();
+            }
+        }
     }
 
     fn row_products(&mut self, x: &Buffer, matrices: &Buffer, out: &mut Buffer) {

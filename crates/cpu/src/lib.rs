@@ -23,7 +23,7 @@ pub use backend::{Cpu, State};
 pub use buffer::Buffer;
 pub use cache::Cache;
 pub use isa::Isa;
-pub use limits::Limits;
+pub use limits::{Limits, Tally};
 pub use matmul::Matrix;
 pub use os::default_threads;
 pub use pool::Pool;

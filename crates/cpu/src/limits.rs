@@ -1,6 +1,9 @@
-//! Measures what the machine can do at best, to judge the kernels against.
+//! Measures what the machine can do at best, and what a back end does with it.
 
-use std::{hint::black_box, time::Instant};
+use std::{
+    hint::black_box,
+    time::{Duration, Instant},
+};
 
 use redpoll_core::backend::BackendError;
 
@@ -37,6 +40,31 @@ impl Limits {
         let float_rate =
             best_rate(operations, || cpu.pool.run(tasks, |_| dispatch!(isa, |s| float_chains(s))));
         Ok(Self { bandwidth: small_pages.max(huge_pages), int_rate, float_rate })
+    }
+}
+
+/// What a back end counted since [`Tally::start`].
+#[derive(Clone, Copy, Debug)]
+pub struct Tally {
+    /// Time in jobs that threads shared. The rest is serial, and no more cores would shorten it.
+    pub shared_time: Duration,
+    /// The share of exact zeros in RWKV's feed-forward layers, if any ran.
+    pub zero_share: Option<f64>,
+}
+
+impl Tally {
+    /// Starts counting, which slows the back end slightly.
+    pub fn start(cpu: &mut Cpu) {
+        (cpu.pool.shared_time, cpu.zeros) = (Some(Duration::ZERO), Some([0; 2]));
+    }
+
+    /// Stops counting.
+    pub fn finish(cpu: &mut Cpu) -> Self {
+        let [zeros, all] = cpu.zeros.take().unwrap_or_default();
+        Self {
+            shared_time: cpu.pool.shared_time.take().unwrap_or_default(),
+            zero_share: (all != 0).then(|| zeros as f64 / all as f64),
+        }
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
     process: Process,
+    /// While it is `Some`, adds up the time of the jobs that several threads share.
+    pub(crate) shared_time: Option<Duration>,
 }
 
 /// Keeps a value that one thread writes off the cache lines, and their prefetched neighbours, that
@@ -105,7 +107,7 @@ impl Pool {
             thread::Builder::new().name(format!("redpoll-{seat}")).spawn(move || board.serve(seat)).ok()
         };
         let workers = (1..threads).map_while(spawn).collect();
-        Self { board, workers, process: Process::current() }
+        Self { board, workers, process: Process::current(), shared_time: None }
     }
 
     /// Threads that were asked for, the caller included.
@@ -158,6 +160,7 @@ impl Pool {
             // SAFETY: the first seat is the caller's.
             return (0..count).for_each(|index| job(index, unsafe { &mut *board.seats[0].scratch.0.get() }));
         }
+        let start = self.shared_time.map(|_| Instant::now());
         assert!(u32::try_from(count).is_ok(), "{count} tasks in one job");
         // SAFETY: `pending` is 0, so nobody reads the cell. The borrow outlives every use, because
         // this function neither returns nor unwinds before `pending` is 0 again.
@@ -172,6 +175,9 @@ impl Pool {
         let mut polls = 0;
         while board.pending.0.load(Acquire) != 0 {
             relax(&mut polls);
+        }
+        if let (Some(total), Some(start)) = (&mut self.shared_time, start) {
+            *total += start.elapsed();
         }
         if board.panicked.load(Relaxed) {
             board.panicked.store(false, Relaxed);

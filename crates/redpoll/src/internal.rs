@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use redpoll_cpu::{Isa, Limits};
+use redpoll_cpu::{Isa, Limits, Tally};
 use redpoll_formats::{Checkpoint, ErrorKind as FileErrorKind};
 
 use crate::{
@@ -54,6 +54,12 @@ pub fn export_flat(runner: &mut Runner, state: &State, flat: &mut [f32]) -> Resu
 /// What the hardware can do on the runner's threads.
 pub fn measure_limits(runner: &mut Runner) -> Result<Limits> {
     Ok(Limits::measure(&mut runner.cpu)?)
+}
+
+/// Counts what the runner does during `work`.
+pub fn tally<T>(runner: &mut Runner, work: impl FnOnce(&mut Runner) -> T) -> (T, Tally) {
+    Tally::start(&mut runner.cpu);
+    (work(runner), Tally::finish(&mut runner.cpu))
 }
 
 pub use crate::arch::Cost;
