@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::tile::{Ahead, STREAM_AHEAD, Sums, Tile, sweep};
+use super::tile::{Ahead, STREAM_AHEAD, Sums, Tile, calls, sweep};
 use crate::{
     isa::{Floats, LANES, Simd, prefetch},
     memory::Line,
@@ -114,6 +114,7 @@ pub(crate) fn multiply<S: Simd, E: Element>(
     sums: &mut [Sums],
 ) {
     assert!(columns.len() <= CHUNK && inputs.len() == sums.len());
-    let ahead = Ahead::of::<S, _>(columns, inputs.len(), S::TILES.float_tokens, columns.len().div_ceil(STEP));
+    let ahead =
+        Ahead::of(columns, calls::<S>(inputs.len(), S::TILES.float_tokens) * columns.len().div_ceil(STEP));
     sweep(s, &Columns::<E> { columns, ahead, streaming: inputs.len() == 1 }, inputs, sums);
 }

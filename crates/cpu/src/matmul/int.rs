@@ -1,11 +1,11 @@
 //! Products with quantized weights: exact integer sums over each group, then one float step.
 
-use bytemuck::{Pod, Zeroable, cast_slice};
+use bytemuck::{Pod, Zeroable};
 use redpoll_core::blocks::RUN;
 
 use super::{
     layout::{Codes, F16_SCALES, F32_SCALES, QUADS, SUB_SCALES},
-    tile::{Ahead, STREAM_AHEAD, Sums, Tile, sweep},
+    tile::{Ahead, STREAM_AHEAD, Sums, Tile, calls, sweep},
 };
 use crate::{
     isa::{Floats, LANES, Simd, prefetch},
@@ -68,7 +68,7 @@ trait Runs {
     fn factor<S: Simd>(s: S, run: Self::Run<'_>, factor: usize, half: usize) -> S::Floats;
 }
 
-/// Weights as the matrix holds them. A single token unpacks them in registers.
+/// Weights as the matrix holds them. One or two tokens unpack them in registers.
 struct Packed<'a, const BITS: usize, const MIN: bool, const SCALES: u8> {
     lines: &'a [Line],
     runs: usize,
@@ -211,6 +211,14 @@ impl<S: Simd, W: Runs> Tile<S> for W {
         }
         for index in 0..self.len().min(CHUNK_RUNS) {
             let run = self.run(index);
+            if T > 2 && first_half + H == 2 {
+                // The next tokens' inputs. A wide matrix has more than the second-level cache holds.
+                let next =
+                    inputs.as_ptr_range().end.cast::<InputRun>().wrapping_add(index * T).cast::<Line>();
+                for line in 0..(T * size_of::<InputRun>()).div_ceil(Line::BYTES) {
+                    prefetch(next.wrapping_add(line));
+                }
+            }
             let (mut whole, mut series) = ([[s.splat_int(0); H]; T], [[s.splat_int(0); H]; T]);
             for_each_quad!(quad => {
                 let group = quad / group_quads;
@@ -265,18 +273,20 @@ pub(super) fn multiply<S: Simd, const BITS: usize, const MIN: bool, const SCALES
     scratch: &mut [UnpackedRun],
 ) {
     let packed = Packed::<BITS, MIN, SCALES> { lines, runs: columns / RUN };
-    if let ([inputs], [sums]) = (cast_slice::<_, [Inputs; 1]>(inputs), sums.as_chunks_mut().0) {
-        return s.enter(
-            #[inline(always)]
-            || packed.multiply::<2, 1>(s, 0, inputs, sums),
-        );
+    macro_rules! straight_from_memory {
+        ($($tokens:literal)*) => {$(
+            if let (Ok(inputs), Ok(sums)) = (inputs.try_into(), (&mut *sums).try_into()) {
+                return s.enter(#[inline(always)] || packed.multiply::<2, $tokens>(s, 0, inputs, sums));
+            }
+        )*};
     }
+    straight_from_memory!(1 2);
     let runs = &mut scratch[..packed.runs];
+    let ahead = Ahead::of(lines, (1 + calls::<S>(inputs.len(), S::TILES.int_tokens)) * runs.len());
     s.enter(
         #[inline(always)]
-        || unpack(s, &packed, runs),
+        || unpack(s, &packed, runs, &ahead),
     );
-    let ahead = Ahead::of::<S, _>(lines, inputs.len(), S::TILES.int_tokens, runs.len());
     sweep(s, &Unpacked::<BITS, MIN> { runs, ahead }, inputs, sums);
 }
 
@@ -285,8 +295,10 @@ fn unpack<S: Simd, const BITS: usize, const MIN: bool, const SCALES: u8>(
     s: S,
     packed: &Packed<'_, BITS, MIN, SCALES>,
     runs: &mut [UnpackedRun],
+    ahead: &Ahead,
 ) {
     for (index, unpacked) in runs.iter_mut().enumerate() {
+        ahead.step();
         let run = packed.locate(index);
         for half in 0..2 {
             for_each_quad!(quad => {

@@ -53,6 +53,12 @@ pub(super) fn sweep<S: Simd, K: Tile<S>>(s: S, tile: &K, mut inputs: &[K::Inputs
     debug_assert!(inputs.is_empty() && sums.is_empty());
 }
 
+/// About how often a [`sweep`] calls [`Tile::multiply`].
+#[inline(always)]
+pub(super) fn calls<S: Simd>(tokens: usize, tile_tokens: usize) -> usize {
+    tokens.div_ceil(tile_tokens) * if S::TILES.roomy { 1 } else { 2 }
+}
+
 /// How far ahead of a single token's product the weights are fetched, in lines.
 pub(super) const STREAM_AHEAD: usize = 32;
 
@@ -65,13 +71,11 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
-    /// Fetches as many lines after `chunk` as it has, over a sweep of `tokens` in tiles of
-    /// `tile_tokens` that each call [`Ahead::step`] `steps` times.
+    /// Fetches as many lines after `chunk` as it has, over about `steps` calls of [`Ahead::step`].
     #[inline(always)]
-    pub fn of<S: Simd, T>(chunk: &[T], tokens: usize, tile_tokens: usize, steps: usize) -> Self {
+    pub fn of<T>(chunk: &[T], steps: usize) -> Self {
         let (next, lines) = (chunk.as_ptr_range().end.cast::<Line>(), size_of_val(chunk) / Line::BYTES);
-        let tiles = tokens.div_ceil(tile_tokens) * if S::TILES.roomy || tokens == 1 { 1 } else { 2 };
-        let lines_per_step = lines.div_ceil((tiles * steps).max(1));
+        let lines_per_step = lines.div_ceil(steps.max(1));
         Self { next: Cell::new(next), end: next.wrapping_add(lines), lines_per_step }
     }
 
