@@ -197,14 +197,20 @@ fn attend<S: Simd, E: Entry>(
     }
 
     let len = visible(task.queries.end - 1);
-    for page in 0..len.div_ceil(PAGE) {
+    let pages = len.div_ceil(PAGE);
+    let panels = |page| {
+        cast_slice::<_, Column<E>>(cache.head(page, op.layer, task.head)).split_at(cache.key_columns())
+    };
+    for page in 0..pages {
         let filled = PAGE.min(len - page * PAGE);
-        let (keys, values) =
-            cast_slice::<_, Column<E>>(cache.head(page, op.layer, task.head)).split_at(cache.key_columns());
+        let (keys, values) = panels(page);
         let scores = &mut scratch.scores[..filled.div_ceil(PANEL)];
-        for (scores, keys) in scores.iter_mut().zip(keys.chunks_exact(size)) {
+        // Each product fetches the same panel of the next page, which lies elsewhere in memory.
+        let (next_keys, next_values) = panels((page + 1).min(pages - 1));
+        for (panel, scores) in scores.iter_mut().enumerate() {
+            let (keys, next) = (&keys[panel * size..][..size], &next_keys[panel * size..]);
             scores[..count].fill(Sums::default());
-            float::multiply::<S, E>(s, keys, &scratch.queries[..count], &mut scores[..count]);
+            float::multiply::<S, E>(s, keys, Some(next), &scratch.queries[..count], &mut scores[..count]);
         }
         for (i, query) in task.queries.clone().enumerate() {
             let mut largest = s.splat(scratch.largest[i]);
@@ -235,8 +241,9 @@ fn attend<S: Simd, E: Entry>(
             }
             scratch.totals[i] = total.to_array();
         }
-        for (mixed, values) in mixed.iter_mut().zip(values.chunks_exact(PAGE)) {
-            float::multiply::<S, E>(s, &values[..filled], &scratch.weights[..count], &mut mixed[..count]);
+        for (panel, mixed) in mixed.iter_mut().enumerate() {
+            let (values, next) = (&values[panel * PAGE..][..filled], &next_values[panel * PAGE..]);
+            float::multiply::<S, E>(s, values, Some(next), &scratch.weights[..count], &mut mixed[..count]);
         }
     }
 

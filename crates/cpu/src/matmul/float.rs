@@ -105,16 +105,22 @@ impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
 }
 
 /// Adds to each token's `sums` the product of its `inputs` with at most [`CHUNK`] `columns`, one
-/// column after another.
+/// column after another. Meanwhile it fetches the `next` columns, if they do not simply follow.
 #[inline(never)]
 pub(crate) fn multiply<S: Simd, E: Element>(
     s: S,
     columns: &[Column<E>],
+    next: Option<&[Column<E>]>,
     inputs: &[Inputs],
     sums: &mut [Sums],
 ) {
     assert!(columns.len() <= CHUNK && inputs.len() == sums.len());
-    let ahead =
-        Ahead::of(columns, calls::<S>(inputs.len(), S::TILES.float_tokens) * columns.len().div_ceil(STEP));
-    sweep(s, &Columns::<E> { columns, ahead, streaming: inputs.len() == 1 }, inputs, sums);
+    let streaming = inputs.len() == 1 && next.is_none();
+    let next = next.map_or(columns.as_ptr_range().end, <[_]>::as_ptr);
+    let ahead = Ahead::new(
+        columns,
+        next,
+        calls::<S>(inputs.len(), S::TILES.float_tokens) * columns.len().div_ceil(STEP),
+    );
+    sweep(s, &Columns::<E> { columns, ahead, streaming }, inputs, sums);
 }

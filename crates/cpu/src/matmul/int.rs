@@ -282,7 +282,11 @@ pub(super) fn multiply<S: Simd, const BITS: usize, const MIN: bool, const SCALES
     }
     straight_from_memory!(1 2);
     let runs = &mut scratch[..packed.runs];
-    let ahead = Ahead::of(lines, (1 + calls::<S>(inputs.len(), S::TILES.int_tokens)) * runs.len());
+    let ahead = Ahead::new(
+        lines,
+        lines.as_ptr_range().end,
+        (1 + calls::<S>(inputs.len(), S::TILES.int_tokens)) * runs.len(),
+    );
     s.enter(
         #[inline(always)]
         || unpack(s, &packed, runs, &ahead),

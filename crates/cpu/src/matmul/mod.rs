@@ -149,9 +149,9 @@ impl Projection<'_> {
             macro_rules! table {
                 ($($name:ident $bits:literal $min:literal $scales:ident),*) => {
                     match layout {
-                        Layout::F32 => float::multiply::<S, float::F32>(s, cast_slice(weights), cast_slice(inputs), sums),
-                        Layout::F16 => float::multiply::<S, float::F16>(s, cast_slice(weights), cast_slice(inputs), sums),
-                        Layout::BF16 => float::multiply::<S, float::BF16>(s, cast_slice(weights), cast_slice(inputs), sums),
+                        Layout::F32 => float::multiply::<S, float::F32>(s, cast_slice(weights), None, cast_slice(inputs), sums),
+                        Layout::F16 => float::multiply::<S, float::F16>(s, cast_slice(weights), None, cast_slice(inputs), sums),
+                        Layout::BF16 => float::multiply::<S, float::BF16>(s, cast_slice(weights), None, cast_slice(inputs), sums),
                         $(Layout::Codes(Codes { bits: $bits, min: $min, scales: $scales }) => {
                             let scratch = cast_slice_mut(scratch);
                             int::multiply::<S, $bits, $min, $scales>(s, (weights, columns), cast_slice(inputs), sums, scratch);

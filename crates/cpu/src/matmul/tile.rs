@@ -33,11 +33,11 @@ pub(super) trait Tile<S: Simd> {
 pub(super) fn sweep<S: Simd, K: Tile<S>>(s: S, tile: &K, mut inputs: &[K::Inputs], mut sums: &mut [Sums]) {
     macro_rules! in_groups_of {
         ($($tokens:literal)*) => {$(
-            if const { $tokens == K::TOKENS || ($tokens < K::TOKENS && matches!($tokens, 1 | 2 | 4 | 8)) } {
+            if const { $tokens == K::TOKENS || ($tokens < K::TOKENS && matches!($tokens, 1..=4 | 8)) } {
                 let (groups, other_inputs) = inputs.as_chunks::<$tokens>();
                 let (group_sums, other_sums) = sums.as_chunks_mut::<$tokens>();
                 for (inputs, sums) in groups.iter().zip(group_sums) {
-                    if const { S::TILES.roomy || $tokens == 1 } {
+                    if const { S::TILES.roomy || $tokens <= 2 } {
                         s.enter(#[inline(always)] || tile.multiply::<2, $tokens>(s, 0, inputs, sums));
                     } else {
                         for half in 0..2 {
@@ -49,14 +49,14 @@ pub(super) fn sweep<S: Simd, K: Tile<S>>(s: S, tile: &K, mut inputs: &[K::Inputs
             }
         )*};
     }
-    in_groups_of!(12 8 6 5 4 3 2 1);
+    in_groups_of!(12 8 6 4 3 2 1);
     debug_assert!(inputs.is_empty() && sums.is_empty());
 }
 
 /// About how often a [`sweep`] calls [`Tile::multiply`].
 #[inline(always)]
 pub(super) fn calls<S: Simd>(tokens: usize, tile_tokens: usize) -> usize {
-    tokens.div_ceil(tile_tokens) * if S::TILES.roomy { 1 } else { 2 }
+    tokens.div_ceil(tile_tokens) * if S::TILES.roomy || tokens <= 2 { 1 } else { 2 }
 }
 
 /// How far ahead of a single token's product the weights are fetched, in lines.
@@ -71,10 +71,10 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
-    /// Fetches as many lines after `chunk` as it has, over about `steps` calls of [`Ahead::step`].
+    /// Fetches as many lines from `next` on as `chunk` has, over about `steps` calls of [`Ahead::step`].
     #[inline(always)]
-    pub fn of<T>(chunk: &[T], steps: usize) -> Self {
-        let (next, lines) = (chunk.as_ptr_range().end.cast::<Line>(), size_of_val(chunk) / Line::BYTES);
+    pub fn new<T>(chunk: &[T], next: *const T, steps: usize) -> Self {
+        let (next, lines) = (next.cast::<Line>(), size_of_val(chunk) / Line::BYTES);
         let lines_per_step = lines.div_ceil(steps.max(1));
         Self { next: Cell::new(next), end: next.wrapping_add(lines), lines_per_step }
     }
