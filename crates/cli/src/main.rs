@@ -4,11 +4,13 @@ mod batch;
 mod bench;
 mod cache;
 mod chat;
+mod convert;
 mod embed;
 mod info;
 mod input;
 mod model;
 mod output;
+mod perplexity;
 mod progress;
 mod run;
 mod sampling;
@@ -28,6 +30,8 @@ enum Command {
     Embed(embed::Embed),
     Tokenize(tokenize::Tokenize),
     Info(info::Info),
+    Convert(convert::Convert),
+    Perplexity(perplexity::Perplexity),
     Bench(bench::Bench),
 }
 
@@ -38,6 +42,8 @@ fn main() -> ExitCode {
         Command::Embed(embed) => embed.run(),
         Command::Tokenize(tokenize) => tokenize.run(),
         Command::Info(info) => info.run(),
+        Command::Convert(convert) => convert.run(),
+        Command::Perplexity(perplexity) => perplexity.run(),
         Command::Bench(bench) => bench.run(),
     };
     match result {

@@ -9,7 +9,7 @@ use crate::progress;
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A file, a folder, or OWNER/REPO[/FILE] on the Hugging Face hub
-    model: PathBuf,
+    pub model: PathBuf,
     /// Convert the weights to this type while loading, such as Q8_0 or Q4_0
     #[arg(long, value_name = "TYPE")]
     quant: Option<DType>,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use redpoll::{Message, Model, Prompt, RoleNames};
+use redpoll::{LoadOptions, Message, Model, Prompt, RoleNames};
 
 use crate::{model::ModelArgs, output::note};
 
@@ -15,10 +15,15 @@ pub struct TokenizerArg {
 }
 
 impl TokenizerArg {
+    pub fn options(&self, model: &ModelArgs) -> LoadOptions {
+        self.tokenizer.iter().fold(model.options(), |options, name| options.tokenizer(name))
+    }
+
     /// Loads a model that is to read text.
     pub fn load(&self, model: &ModelArgs, names: Option<RoleNames>) -> Result<Model> {
-        let options = self.tokenizer.iter().fold(model.options(), |options, name| options.tokenizer(name));
-        model.load_with(&names.into_iter().fold(options, |options, names| options.role_names(names)))
+        model.load_with(
+            &names.into_iter().fold(self.options(model), |options, names| options.role_names(names)),
+        )
     }
 }
 

@@ -257,7 +257,7 @@ pub enum Activation {
     ReluSquared,
     /// RWKV-6's decay, `exp(−exp x)`.
     Decay6,
-    /// RWKV-7's decay, `exp(−e^−½ · σ(x))`.
+    /// RWKV-7's decay, `exp(−0.606531 · σ(x))`.
     Decay7,
 }
 

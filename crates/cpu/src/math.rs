@@ -9,7 +9,7 @@ use crate::isa::{Floats, LANES, Simd};
 /// leaves that number in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
-/// `eˣ` to 2 units in the last place. It is exactly 0 below −87.7, exactly 1 at 0, and `e⁸⁸` above 88.
+/// `eˣ` to a relative error of 3e-7. It is exactly 0 below −87.7, exactly 1 at 0, and `e⁸⁸` above 88.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     // ln 2 in two parts, the first short enough that its product with n is exact.

@@ -13,7 +13,7 @@ use crate::{
     error::{Result, ensure, error},
 };
 
-/// How far a writer has come. It is reported before each tensor and once at the end, and
+/// How far a writer has come. It is reported at the start, after each tensor and at the end, and
 /// [`ControlFlow::Break`] in answer cancels the writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -40,6 +40,14 @@ pub(crate) fn write_file(
 ) -> Result<()> {
     // Renaming would replace a device or a pipe, not write to it.
     ensure!(fs::metadata(path).map_or(true, |found| found.is_file()), Open, "is not a regular file");
+    let size = |piece: &Piece| (piece.lead.len() + piece.tensor.byte_len()) as u64;
+    let total = pieces.iter().map(size).sum::<u64>() + end.len() as u64;
+    let mut report = |written| {
+        ensure!(progress(Progress { written, total }).is_continue(), Cancelled, "the writing was cancelled");
+        Ok(())
+    };
+    // Before the file exists, so that a caller can start to catch signals in its first report.
+    report(0)?;
     // Made here rather than by the library, so that it has a new file's usual permissions.
     let partial = tempfile::Builder::new()
         .prefix(".redpoll-")
@@ -48,18 +56,12 @@ pub(crate) fn write_file(
         .map_err(|cause| Error::cannot_open(path, &cause))?;
     let failed = |cause: io::Error| error!(Write, "cannot be written: {cause}");
 
-    let size = |piece: &Piece| (piece.lead.len() + piece.tensor.byte_len()) as u64;
-    let total = pieces.iter().map(size).sum::<u64>() + end.len() as u64;
-    let mut report = |written| {
-        ensure!(progress(Progress { written, total }).is_continue(), Cancelled, "the writing was cancelled");
-        Ok(())
-    };
     let (mut out, mut written) = (BufWriter::new(partial.as_file()), 0);
     for piece in pieces {
-        report(written)?;
         let data = piece.tensor.bytes().map_err(|error| error.in_tensor(piece.name))?;
         out.write_all(&piece.lead).and_then(|()| out.write_all(&data)).map_err(failed)?;
         written += size(piece);
+        report(written)?;
     }
     // Without the sync, a crash could leave the new name on missing data, and the old file gone.
     out.write_all(end)

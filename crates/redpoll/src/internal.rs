@@ -62,7 +62,11 @@ pub fn tally<T>(runner: &mut Runner, work: impl FnOnce(&mut Runner) -> T) -> (T,
     (work(runner), Tally::finish(&mut runner.cpu))
 }
 
-pub use crate::arch::Cost;
+pub use crate::{
+    arch::Cost,
+    convert::{Converted, convert},
+    perplexity::{Comparison, Judgement, judge},
+};
 
 /// A hash of everything in a model that changes its results.
 pub fn fingerprint(model: &Model) -> u128 {

@@ -23,6 +23,7 @@
 
 mod arch;
 mod conversation;
+mod convert;
 mod embedding;
 mod error;
 mod generate;
@@ -32,6 +33,7 @@ pub mod internal;
 mod language;
 mod model;
 mod options;
+mod perplexity;
 mod quantizing;
 mod runner;
 mod sampler;

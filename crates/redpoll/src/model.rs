@@ -77,10 +77,7 @@ impl Model {
 
     fn read(path: &Path, options: &LoadOptions, fetch_20b: Option<Fetch>) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;
-        Self::build(checkpoint, options, fetch_20b).map_err(|error| match error {
-            LoadError::File(error) => error.in_file(path).into(),
-            LoadError::Other(error) => error,
-        })
+        Self::build(checkpoint, options, fetch_20b).map_err(|error| error.in_file(path))
     }
 
     pub(crate) fn from_checkpoint(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Self> {

@@ -1,5 +1,6 @@
 //! The real binary.
 
+mod convert;
 mod lines;
 mod run;
 mod support;

@@ -107,10 +107,13 @@ impl Dialect {
         }
         let version = known.unwrap_or_else(|| version(tensors));
         let is_v5 = matches!(version, RwkvVersion::V5_1 | RwkvVersion::V5_2);
+        // In f64, so that systems' math libraries agree on the f32 that a saved state's fingerprint covers.
         tensors.update(|name, tensor| match field(name) {
-            "att.time_decay" if version == RwkvVersion::V4 => Ok(tensor.map(|raw| -raw.exp())),
-            "att.time_decay" if is_v5 => Ok(tensor.map(|raw| (-raw.exp()).exp())),
-            "att.time_first" if is_v5 => Ok(tensor.map(f32::exp)),
+            "att.time_decay" if version == RwkvVersion::V4 => {
+                Ok(tensor.map(|raw| -f64::from(raw).exp() as f32))
+            }
+            "att.time_decay" if is_v5 => Ok(tensor.map(|raw| (-f64::from(raw).exp()).exp() as f32)),
+            "att.time_first" if is_v5 => Ok(tensor.map(|raw| f64::from(raw).exp() as f32)),
             // BlinkDL's is [head][value][key] in every version; the flat state's is so only in v7.
             "att.time_state" if (version == RwkvVersion::V7) == (self == Self::WebRwkv) => {
                 tensor.transposed()

@@ -1,6 +1,6 @@
 //! Looks tensors up by name, checks their shapes, and copies them to a back end.
 
-use std::{collections::BTreeMap, fmt::Display};
+use std::{collections::BTreeMap, fmt::Display, path::Path};
 
 use redpoll_core::backend::{Backend, BackendError, Norm, Weights};
 use redpoll_formats::{Error as FileError, ErrorKind, Tensor, Tensors};
@@ -13,6 +13,15 @@ use crate::{DType, Error};
 pub(crate) enum LoadError {
     File(FileError),
     Other(Error),
+}
+
+impl LoadError {
+    pub fn in_file(self, path: &Path) -> Error {
+        match self {
+            Self::File(error) => error.in_file(path).into(),
+            Self::Other(error) => error,
+        }
+    }
 }
 
 pub(super) type Loaded<T> = Result<T, LoadError>;
@@ -48,11 +57,20 @@ pub(super) struct Loader<'a, B: Backend> {
     /// Goes before every name.
     prefix: String,
     cost: Cost,
+    /// Whether matrices are only checked, and stand-ins of one value loaded in their place.
+    pub skips_matrices: bool,
 }
 
 impl<'a, B: Backend> Loader<'a, B> {
     pub fn new(backend: &'a mut B, tensors: &'a Tensors) -> Self {
-        Self { backend, tensors, digests: BTreeMap::new(), prefix: String::new(), cost: Cost::default() }
+        Self {
+            backend,
+            tensors,
+            digests: BTreeMap::new(),
+            prefix: String::new(),
+            cost: Cost::default(),
+            skips_matrices: false,
+        }
     }
 
     /// Makes later names relative to `prefix`.
@@ -174,6 +192,8 @@ impl<'a, B: Backend> Loader<'a, B> {
     }
 
     fn split<const N: usize>(&mut self, name: &str, tensor: &Tensor) -> Loaded<[B::Matrix; N]> {
+        let stand_in = Tensor::from_f32(&[N, 1], &[0.0; N]);
+        let tensor = if self.skips_matrices { &stand_in } else { tensor };
         let (dtype, bytes) = (tensor.dtype(), tensor.bytes()?);
         let columns = tensor.shape()[tensor.shape().len() - 1];
         let rows = tensor.count() / columns / N;

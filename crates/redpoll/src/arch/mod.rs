@@ -90,7 +90,17 @@ fn settings_hash(architecture: &Architecture) -> u128 {
 impl<B: Backend> Network<B> {
     /// Checks every tensor's shape and copies it to `backend`. A tensor left over is an error.
     pub fn load(backend: &mut B, checkpoint: &Checkpoint, exact_cache: bool) -> Loaded<Self> {
+        Self::load_with(Loader::new(backend, &checkpoint.tensors), checkpoint, exact_cache)
+    }
+
+    /// Fails where [`Network::load`] would for a tensor's name or shape, without reading any matrix.
+    pub fn check(backend: &mut B, checkpoint: &Checkpoint) -> Loaded<()> {
         let mut loader = Loader::new(backend, &checkpoint.tensors);
+        loader.skips_matrices = true;
+        Self::load_with(loader, checkpoint, false).map(drop)
+    }
+
+    fn load_with(mut loader: Loader<'_, B>, checkpoint: &Checkpoint, exact_cache: bool) -> Loaded<Self> {
         let network = match &checkpoint.architecture {
             Architecture::Rwkv(config) => rwkv::load(&mut loader, config)?,
             Architecture::Llama(config) => llama::load(&mut loader, config, exact_cache)?,

@@ -1,0 +1,53 @@
+//! `redpoll convert`.
+
+use std::{
+    fs,
+    ops::ControlFlow,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+use redpoll::internal;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::{model::ModelArgs, output::note, progress, text::TokenizerArg};
+
+/// Write a model for llama.cpp or rwkv.cpp, quantized if you like
+#[derive(clap::Args)]
+pub struct Convert {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The file to write: NAME.gguf for llama.cpp, or NAME.bin for rwkv.cpp
+    output: PathBuf,
+    #[command(flatten)]
+    tokenizer: TokenizerArg,
+}
+
+impl Convert {
+    pub fn run(self) -> Result<()> {
+        let (mut bar, interrupted) = (None, Arc::new(AtomicBool::new(false)));
+        let options = self.tokenizer.options(&self.model);
+        let converted = internal::convert(&self.model.model, &self.output, &options, |progress| {
+            // Only from here on is there a partial file to remove, so until now a signal just ends us.
+            let bar = bar.get_or_insert_with(|| {
+                for signal in [SIGINT, SIGTERM] {
+                    let _ = signal_hook::flag::register(signal, interrupted.clone());
+                }
+                progress::bar(progress.total, "{bytes}/{total_bytes}").with_message("writing")
+            });
+            bar.set_position(progress.written);
+            if interrupted.load(Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        drop(bar);
+        if let Some(cause) = converted?.no_tokenizer {
+            note(format!("warning: the file has no vocabulary: {cause}"));
+        }
+        note(format!("wrote {} ({})", self.output.display(), HumanBytes(fs::metadata(&self.output)?.len())));
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! `redpoll perplexity`.
+
+use std::{
+    f64::consts::LN_2,
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result};
+use redpoll::{LoadOptions, Model, Runner, internal};
+use serde_json::json;
+
+use crate::{input, model::ModelArgs, output::print_json, progress, text::TokenizerArg};
+
+/// Measure how well a model predicts a text, and how far it is from another model
+#[derive(clap::Args)]
+pub struct Perplexity {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The text, or - for stdin
+    text_file: PathBuf,
+    /// Compare with this model, which is loaded as it is: --quant, --lora and --state are not applied to it
+    #[arg(long, value_name = "MODEL")]
+    against: Option<PathBuf>,
+    /// Start afresh after this many tokens [default: 2048 or the context for Llama, never for RWKV]
+    #[arg(long, value_name = "N")]
+    window: Option<usize>,
+    #[command(flatten)]
+    tokenizer: TokenizerArg,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Perplexity {
+    pub fn run(self) -> Result<()> {
+        let bytes = input::read(&self.text_file)?;
+        // The same text gets the same score whichever system saved it.
+        let text =
+            input::text(&bytes).with_context(|| self.text_file.display().to_string())?.replace("\r\n", "\n");
+        let threads = self.model.threads;
+        let mut runner = Runner::new(&self.tokenizer.load(&self.model, None)?, threads);
+        let options = LoadOptions::default().threads(threads).on_download(progress::downloads());
+        let reference = self.against.map(|name| Model::load(name, &options)).transpose()?;
+        let mut reference = reference.map(|model| Runner::new(&model, threads));
+
+        let bar = progress::bar(0, "{pos}/{len} tokens");
+        let judgement =
+            internal::judge(&mut runner, reference.as_mut(), &text, self.window, |done, total| {
+                bar.set_length(total as u64);
+                bar.set_position(done as u64);
+            })?;
+        drop(bar);
+
+        let bits_per_byte = judgement.loss / LN_2 * judgement.tokens as f64 / judgement.bytes as f64;
+        let mut figures = vec![
+            ("tokens", json!(judgement.tokens), judgement.tokens.to_string()),
+            ("perplexity", json!(judgement.loss.exp()), format!("{:.4}", judgement.loss.exp())),
+            ("bits_per_byte", json!(bits_per_byte), format!("{bits_per_byte:.4}")),
+        ];
+        if let Some(internal::Comparison { reference_loss, kl, top_agreement }) = judgement.comparison {
+            figures.extend([
+                ("reference_perplexity", json!(reference_loss.exp()), format!("{:.4}", reference_loss.exp())),
+                ("mean_kl", json!(kl), format!("{kl:.3e} nats")),
+                ("top1_agreement", json!(top_agreement), format!("{:.2}%", 100.0 * top_agreement)),
+            ]);
+        }
+        if self.json {
+            return Ok(print_json(&figures.into_iter().map(|(key, value, _)| (key, value)).collect())?);
+        }
+        for (key, _, shown) in figures {
+            writeln!(io::stdout(), "{:22}{shown}", key.replace('_', " "))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,113 @@
+//! Writes a model in another format or type.
+
+use std::{ops::ControlFlow, path::Path};
+
+use redpoll_cpu::{Cpu, Isa};
+use redpoll_formats::{Architecture, Checkpoint, Metadata, Progress, Value, ggmf, gguf};
+
+use crate::{
+    DType, Error, LoadOptions, Result,
+    arch::Network,
+    hub,
+    language::{Clues, Language},
+};
+
+/// What [`convert`] wrote.
+#[derive(Debug)]
+pub struct Converted {
+    /// Why a GGUF file has no vocabulary, if it has none.
+    pub no_tokenizer: Option<Error>,
+}
+
+/// Writes the model `name`, as `options` would load it, to `output`: GGUF if that ends in `.gguf`,
+/// and ggmf if in `.bin` or `.ggmf`. A failure, or a break from `progress`, leaves `output` as it was.
+pub fn convert(
+    name: &Path,
+    output: &Path,
+    options: &LoadOptions,
+    progress: impl FnMut(Progress) -> ControlFlow<()>,
+) -> Result<Converted> {
+    let extension = output.extension().and_then(|extension| extension.to_str()).map(str::to_ascii_lowercase);
+    let is_gguf = match extension.as_deref() {
+        Some("gguf") => true,
+        Some("bin" | "ggmf") => false,
+        _ => {
+            let advice = "end it in .gguf for llama.cpp, or .bin for rwkv.cpp";
+            return Err(Error::invalid(format!(
+                "{}: the name does not tell the format: {advice}",
+                output.display()
+            )));
+        }
+    };
+    if !is_gguf && options.quant == Some(DType::BF16) {
+        return Err(Error::invalid("ggmf has no type BF16: choose F16 or F32"));
+    }
+    let input = hub::resolve(name, options)?;
+    let mut checkpoint = Checkpoint::open(&input)?;
+    if is_input(output, &input, &checkpoint) {
+        return Err(Error::invalid(format!("{}: the output is the input", output.display())));
+    }
+    options.apply(&mut checkpoint)?;
+    Network::check(&mut Cpu::new(Isa::best(), 1), &checkpoint).map_err(|error| error.in_file(&input))?;
+
+    if !is_gguf {
+        ggmf::write(&checkpoint, output, progress)?;
+        return Ok(Converted { no_tokenizer: None });
+    }
+    let is_forced = options.tokenizer.is_some();
+    let inherited = checkpoint.metadata.get("tokenizer.ggml.tokens").filter(|_| !is_forced);
+    let text = if inherited.is_some() {
+        Ok(Metadata::new())
+    } else {
+        let clues = Clues::take(&mut checkpoint, options, Some(hub::fetch_20b));
+        clues.find().and_then(|language| text_metadata(&language, &checkpoint.architecture))
+    };
+    let (extra, no_tokenizer) = match text {
+        Ok(extra) => (extra, None),
+        Err(error) if is_forced => return Err(error),
+        Err(error) => (Metadata::new(), Some(error)),
+    };
+    gguf::write(&checkpoint, &extra, output, progress)?;
+    Ok(Converted { no_tokenizer })
+}
+
+/// Whether `output` is the file `input`, or the one model file that the folder `input` stands for.
+fn is_input(output: &Path, input: &Path, checkpoint: &Checkpoint) -> bool {
+    let (Ok(output), Ok(input)) = (output.canonicalize(), input.canonicalize()) else { return false };
+    output == input
+        || (output.parent() == Some(&input)
+            && Checkpoint::open(&output).is_ok_and(|old| old.format == checkpoint.format))
+}
+
+/// The tokenizer and the chat template under GGUF's keys.
+fn text_metadata(language: &Language, architecture: &Architecture) -> Result<Metadata> {
+    let (vocab_size, template) = match architecture {
+        // llama.cpp knows RWKV's template by this name.
+        Architecture::Rwkv(config) => (config.vocab, Some("rwkv-world".to_owned())),
+        Architecture::Llama(config) => (config.vocab, language.settings.chat_template.clone()),
+    };
+    let vocabulary = language.tokenizer.0.to_gguf(vocab_size)?;
+    fn list<T>(items: Vec<T>) -> Option<Value>
+    where
+        Value: From<Vec<T>>,
+    {
+        (!items.is_empty()).then(|| items.into())
+    }
+    let entries = [
+        ("ggml.model", Some(vocabulary.model.into())),
+        ("ggml.pre", vocabulary.pre.map(Value::from)),
+        ("ggml.tokens", list(vocabulary.tokens)),
+        ("ggml.scores", list(vocabulary.scores)),
+        ("ggml.token_type", list(vocabulary.token_type)),
+        ("ggml.merges", list(vocabulary.merges)),
+        ("ggml.bos_token_id", vocabulary.bos_token_id.map(Value::from)),
+        ("ggml.eos_token_id", vocabulary.eos_token_id.map(Value::from)),
+        ("ggml.eot_token_id", vocabulary.eot_token_id.map(Value::from)),
+        ("ggml.eom_token_id", vocabulary.eom_token_id.map(Value::from)),
+        ("ggml.unknown_token_id", vocabulary.unknown_token_id.map(Value::from)),
+        ("ggml.add_bos_token", vocabulary.add_bos_token.map(Value::from)),
+        ("ggml.add_space_prefix", vocabulary.add_space_prefix.map(Value::from)),
+        ("chat_template", template.map(Value::from)),
+    ];
+    Ok(entries.into_iter().filter_map(|(key, value)| Some((format!("tokenizer.{key}"), value?))).collect())
+}
