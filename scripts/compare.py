@@ -37,32 +37,59 @@ class Result:
 def json_lines(*command: object) -> list[dict[str, Any]]:
     words = [str(word) for word in command]
     try:
-        done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
+        done = subprocess.run(
+            words, capture_output=True, text=True, errors="replace", check=False
+        )
     except OSError as error:
         sys.exit(f"cannot run {words[0]}: {error}")
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return [
+        json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")
+    ]
 
 
 def redpoll(args: argparse.Namespace, model: Path, batch: int) -> dict[str, float]:
     prompt = args.prompt if batch == 1 else BATCH_PROMPT
-    sizes = ["--prompt", prompt, "--generate", args.generate, "--batch", batch, "--threads", args.threads]
-    (report,) = json_lines(args.redpoll, "bench", model, *sizes, "--repeat", 1, "--json")
+    sizes = [
+        "--prompt",
+        prompt,
+        "--generate",
+        args.generate,
+        "--batch",
+        batch,
+        "--threads",
+        args.threads,
+    ]
+    (report,) = json_lines(
+        args.redpoll, "bench", model, *sizes, "--repeat", 1, "--json"
+    )
     if batch == 1:
         return {"prefill": report["prefill_tok_s"], "decode": report["decode_tok_s"]}
     return {f"decode, {batch} sequences": report["decode_tok_s"]}
 
 
 def llama_cpp(args: argparse.Namespace, model: Path, batch: int) -> dict[str, float]:
-    """Both programs decode after the prompt, as Redpoll does. They warm up with one token or a few."""
+    if batch == 1 and not args.after_prompt:
+        sizes = ["-p", args.prompt, "-n", args.generate, "-t", args.threads, "-r", 1]
+        prefill, decode = json_lines(
+            args.llama_cpp / "llama-bench", "-m", model, *sizes, "-o", "jsonl"
+        )
+        return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
     prompt = args.prompt if batch == 1 else BATCH_PROMPT
     context = batch * (prompt + args.generate + 256)
-    sizes = ["-npp", prompt, "-ntg", args.generate, "-npl", batch, "-c", context, "-t", args.threads]
-    if args.llama_bench and batch == 1:
-        sizes = ["-p", prompt, "-n", args.generate, "-t", args.threads, "-r", 1]
-        prefill, decode = json_lines(args.llama_cpp / "llama-bench", "-m", model, *sizes, "-o", "jsonl")
-        return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
+    sizes = [
+        "-npp",
+        prompt,
+        "-ntg",
+        args.generate,
+        "-npl",
+        batch,
+        "-c",
+        context,
+        "-t",
+        args.threads,
+    ]
     program = args.llama_cpp / "llama-batched-bench"
     (report,) = json_lines(program, "-m", model, *sizes, "--output-format", "jsonl")
     if batch == 1:
@@ -71,7 +98,10 @@ def llama_cpp(args: argparse.Namespace, model: Path, batch: int) -> dict[str, fl
 
 
 def compare(args: argparse.Namespace, model: Path, batch: int) -> list[Result]:
-    rounds = [(redpoll(args, model, batch), llama_cpp(args, model, batch)) for _ in range(args.rounds)]
+    rounds = [
+        (redpoll(args, model, batch), llama_cpp(args, model, batch))
+        for _ in range(args.rounds)
+    ]
     return [
         Result(
             model.stem,
@@ -109,18 +139,38 @@ def chart(results: list[Result]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("models", nargs="+", type=Path, metavar="GGUF")
-    parser.add_argument("--llama-cpp", required=True, type=Path, metavar="BIN", help="llama.cpp's programs")
+    parser.add_argument(
+        "--llama-cpp",
+        required=True,
+        type=Path,
+        metavar="BIN",
+        help="llama.cpp's programs",
+    )
     parser.add_argument("--redpoll", type=Path, default=ROOT / "target/release/redpoll")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt", type=int, default=256)
     parser.add_argument("--generate", type=int, default=32)
-    parser.add_argument("--batch", type=int, nargs="+", default=[1], help="numbers of sequences to time")
+    parser.add_argument(
+        "--batch", type=int, nargs="+", default=[1], help="numbers of sequences to time"
+    )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--llama-bench", action="store_true", help="time single sequences with llama-bench")
-    parser.add_argument("--log", type=Path, help="add the results to this JSON Lines file")
-    parser.add_argument("--chart", type=Path, help="draw the results, or the whole log, in this SVG file")
+    parser.add_argument(
+        "--after-prompt",
+        action="store_true",
+        help="have llama.cpp decode after the prompt, as Redpoll does, not from nothing",
+    )
+    parser.add_argument(
+        "--log", type=Path, help="add the results to this JSON Lines file"
+    )
+    parser.add_argument(
+        "--chart",
+        type=Path,
+        help="draw the results, or the whole log, in this SVG file",
+    )
     args = parser.parse_args()
 
     print("| Model | Test | Redpoll | llama.cpp | Ratio |\n|---|---|--:|--:|--:|")
@@ -128,12 +178,18 @@ def main() -> None:
     for model in args.models:
         for batch in args.batch:
             for r in compare(args, model, batch):
-                print(f"| {r.model} | {r.test} | {r.ours:.1f} | {r.theirs:.1f} | {r.ratio:.2f}× |", flush=True)
+                print(
+                    f"| {r.model} | {r.test} | {r.ours:.1f} | {r.theirs:.1f} | {r.ratio:.2f}× |",
+                    flush=True,
+                )
                 results.append(r)
     if args.log:
         with args.log.open("a", encoding="utf-8") as log:
             log.writelines(json.dumps(vars(result)) + "\n" for result in results)
-        results = [Result(**json.loads(line)) for line in args.log.read_text(encoding="utf-8").splitlines()]
+        results = [
+            Result(**json.loads(line))
+            for line in args.log.read_text(encoding="utf-8").splitlines()
+        ]
     if args.chart:
         args.chart.write_text(chart(results), encoding="utf-8")
 

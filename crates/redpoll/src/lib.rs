@@ -52,5 +52,5 @@ pub use redpoll_core::DType;
 pub use redpoll_hub::{Progress as DownloadProgress, Stage as DownloadStage};
 pub use redpoll_text::{Message, Role, RoleNames};
 pub use runner::{Output, Outputs, Runner, Segment};
-pub use state::{CacheOptions, PrefixCache, State};
+pub use state::{CacheOptions, State};
 pub use tokenizer::Tokenizer;

@@ -1,5 +1,4 @@
 //! What one sequence remembers, and the places where that is kept for later.
-#![allow(dead_code, unused_imports, reason = "until the scheduler uses the cache and lib.rs exports it")]
 
 mod file;
 mod folder;
@@ -12,7 +11,8 @@ use std::fmt;
 
 use redpoll_cpu::{Pool, State as Memory};
 
-pub use self::prefix::{CacheOptions, PrefixCache};
+pub use self::prefix::CacheOptions;
+pub(crate) use self::prefix::PrefixCache;
 use crate::{Error, Model, Result};
 
 /// The tokens that one sequence has read, as its model remembers them.

@@ -1,5 +1,6 @@
 //! The real binary.
 
+mod bench;
 mod convert;
 mod lines;
 mod run;

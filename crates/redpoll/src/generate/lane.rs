@@ -3,7 +3,7 @@
 use std::{fmt, mem, sync::Arc};
 
 use super::request::Encoded;
-use crate::{Model, Output, PrefixCache, Result, Segment, State};
+use crate::{Model, Output, Result, Segment, State, state::PrefixCache};
 
 /// In a long text, RWKV's state is cached every this many tokens.
 const SNAPSHOT_INTERVAL: usize = 1024;

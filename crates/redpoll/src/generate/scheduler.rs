@@ -6,7 +6,8 @@ use redpoll_core::recycle;
 
 use super::{Completion, Event, FinishReason, Request, sequence::Sequence};
 use crate::{
-    CacheOptions, Error, Model, PrefixCache, Result, Runner, Segment, runner::STEP_ROWS, sampler::Logits,
+    CacheOptions, Error, Model, Result, Runner, Segment, runner::STEP_ROWS, sampler::Logits,
+    state::PrefixCache,
 };
 
 /// The prompt tokens in a step while another request is generating: enough for the matrix kernels'
@@ -77,7 +78,7 @@ impl Scheduler {
         Self { max_batch: requests.max(1), ..self }
     }
 
-    /// Keeps states in a [`PrefixCache`], so that a prompt which starts like an earlier one is not read
+    /// Keeps states in a prefix cache, so that a prompt which starts like an earlier one is not read
     /// again. Fails if the cache's folder cannot be used.
     pub fn cache(self, options: &CacheOptions) -> Result<Self> {
         Ok(Self { cache: Some(PrefixCache::new(self.runner.model(), options)?), ..self })

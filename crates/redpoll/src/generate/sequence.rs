@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use super::{Completion, Event, FinishReason, Logprobs, Request, RequestId, lane::Lane, reply::Reply};
 use crate::{
-    PrefixCache, Result,
+    Result,
     sampler::{Logits, Sampler},
+    state::PrefixCache,
 };
 
 /// Room for this many tokens is made at the start. After that, the lists double as they fill.

@@ -53,7 +53,7 @@ impl CacheOptions {
 ///
 /// A hit gives the same bits as a miss. When a budget is reached, the least recently used entries
 /// go. Dropping the cache waits until its entries are in the folder.
-pub struct PrefixCache {
+pub(crate) struct PrefixCache {
     model: Model,
     budget: u64,
     /// The least recently used first.
