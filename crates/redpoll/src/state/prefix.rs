@@ -16,7 +16,7 @@ use crate::{Model, Result};
 /// since entries that are also in memory wait for free.
 const BACKLOG_BYTES: u64 = 256 << 20;
 
-/// Settings for a [`PrefixCache`]. The default is 512 MiB of memory and no folder.
+/// Settings for [`Scheduler::cache`](crate::Scheduler::cache). The default is 512 MiB of memory and no folder.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CacheOptions {
