@@ -42,7 +42,7 @@ fn a_failed_or_cancelled_write_leaves_the_old_file_alone() {
         reports.is_sorted_by_key(|report| report.written)
             && reports.iter().all(|report| report.total == size)
     );
-    assert_eq!((reports.len(), reports[reports.len() - 1].written), (checkpoint.tensors.len() + 1, size));
+    assert_eq!((reports.len(), reports[reports.len() - 1].written), (checkpoint.tensors.len() + 2, size));
 
     fs::write(&path, "old").unwrap();
     for stop in [1, size] {
