@@ -19,7 +19,7 @@ const TILE: usize = 256;
 pub enum Rounding {
     /// From the block's extreme values, byte for byte as rwkv.cpp does. The K types search anyway.
     Extremes,
-    /// By a search for the least squared error.
+    /// By a search for the least squared error, in which large values may count for more.
     #[default]
     LeastError,
 }

@@ -9,6 +9,11 @@ use super::{Codes, TILE, larger, low_byte, reciprocal, smaller};
 /// Groups that are fitted at once.
 pub(super) const LANES: usize = 8;
 
+/// In a group with no minimum, a value's error counts `1 + EMPHASIS · (value / extreme)²` times.
+/// Equal weights clip the largest values too readily: this lowers Q4_0's KL by 6% on SmolLM2-360M
+/// and 4% on the 135M, and 6 or 20 do about the same.
+const EMPHASIS: f32 = 2.0;
+
 /// One number for each group.
 pub(super) type Lanes = [f32; LANES];
 
@@ -73,15 +78,19 @@ impl<const N: usize> Groups<N> {
         Grid { scale, offset, error: from_fn(|g| error[g] * nonzero(scale[g]) * nonzero(scale[g])) }
     }
 
-    /// Rounds to the points of `scale`, then gives the least-squares scale for those codes.
+    /// Rounds to the points of `scale`, then gives the least-squares scale for those codes, with
+    /// [`EMPHASIS`] on the large values.
     #[inline(never)]
     pub fn fit_scale(&self, scale: Lanes) -> Grid {
         let offset = [0.0; LANES];
         let [mut qq, mut qm, mut mm] = [[0.0; LANES]; 3];
+        let per_step: Lanes = from_fn(|g| scale[g] * reciprocal(larger(-self.least[g], self.most[g])));
         self.round_each(scale, offset, |g, code, miss| {
-            qq[g] += code * code;
-            qm[g] += code * miss;
-            mm[g] += miss * miss;
+            let size = (code + miss) * per_step[g];
+            let weight = 1.0 + EMPHASIS * size * size;
+            qq[g] += weight * code * code;
+            qm[g] += weight * code * miss;
+            mm[g] += weight * miss * miss;
         });
         let slope: Lanes = from_fn(|g| qm[g] * reciprocal(qq[g]));
         Grid {
