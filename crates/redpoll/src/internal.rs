@@ -1,6 +1,6 @@
 //! For Redpoll's own front ends and tests. Nothing here is covered by the compatibility promise.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use redpoll_cpu::{Isa, Limits, Tally};
 use redpoll_formats::{Checkpoint, ErrorKind as FileErrorKind};
@@ -14,14 +14,9 @@ pub fn model_from_checkpoint(checkpoint: Checkpoint, options: &LoadOptions) -> R
     Model::from_checkpoint(checkpoint, options)
 }
 
-/// The file or folder that [`Model::load`] would open, after any download.
-pub fn resolve(name: &Path, options: &LoadOptions) -> Result<PathBuf> {
-    hub::resolve(name, options)
-}
-
 /// The tokenizer that [`Model::load`] would find, without loading the weights.
 pub fn tokenizer_of(name: &Path, options: &LoadOptions) -> Result<Tokenizer> {
-    let mut checkpoint = Checkpoint::open(&resolve(name, options)?)?;
+    let mut checkpoint = Checkpoint::open(&hub::resolve(name, options)?)?;
     Ok(Clues::take(&mut checkpoint, options, Some(hub::fetch_20b)).find()?.tokenizer)
 }
 
@@ -67,11 +62,6 @@ pub use crate::{
     convert::{Converted, convert},
     perplexity::{Comparison, Judgement, judge},
 };
-
-/// A hash of everything in a model that changes its results.
-pub fn fingerprint(model: &Model) -> u128 {
-    model.0.network.fingerprint
-}
 
 /// The work of one token.
 pub fn cost(model: &Model) -> Cost {

@@ -1,0 +1,1 @@
+//! The GPU back end of Redpoll. Internal: depend on `redpoll`.

@@ -1,0 +1,1 @@
+//! The text-level C interface of Redpoll.
