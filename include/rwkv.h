@@ -83,6 +83,7 @@ RWKV_API bool rwkv_get_print_errors(const struct rwkv_context *ctx);
  * NULL on failure. n_threads counts the caller; 0 is one for each physical core.
  *
  * n_gpu_layers may be left out. It is ignored, because programs built without it leave garbage there.
+ * Set REDPOLL_GPU_LAYERS to a number or to "all" instead, or call rwkv_gpu_offload_layers.
  */
 #ifdef __cplusplus
 RWKV_API struct rwkv_context *rwkv_init_from_file(const char *path, uint32_t n_threads,
@@ -118,7 +119,11 @@ RWKV_API struct rwkv_context *rwkv_init_from_file_ex(const char *path, uint32_t 
 /* Another context on the same weights, with threads of its own. It may outlive ctx. */
 RWKV_API struct rwkv_context *rwkv_clone_context(struct rwkv_context *ctx, uint32_t n_threads);
 
-/* Returns true. Every layer stays on the CPU. */
+/*
+ * Moves the model's last n_layers to a GPU, for ctx and for clones that are made of it later. More than
+ * the model has moves the head too. Layers never move back. With no GPU this returns true, and they stay
+ * on the CPU. If they do not fit, it returns false, prints how many would, and leaves ctx as it was.
+ */
 RWKV_API bool rwkv_gpu_offload_layers(const struct rwkv_context *ctx, uint32_t n_layers);
 
 /* Stops the context's threads and frees it. The weights are freed with their last context. */
@@ -181,7 +186,10 @@ RWKV_API uint32_t rwkv_get_arch_version_minor(const struct rwkv_context *ctx);
  */
 RWKV_API bool rwkv_quantize_model_file(const char *path_in, const char *path_out, const char *format_name);
 
-/* The CPU's features and the library's version: "AVX=1 AVX2=1 ... REDPOLL=0.1.0". Do not free it. */
+/*
+ * The CPU's features, the most layers that a context now has on a GPU, and the library's version:
+ * "AVX=1 AVX2=1 ... GPU=1 GPU_LAYERS=24 REDPOLL=0.1.0". The text stays valid. Do not free it.
+ */
 RWKV_API const char *rwkv_get_system_info_string(void);
 
 #ifdef __cplusplus

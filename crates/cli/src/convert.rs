@@ -19,6 +19,7 @@ use crate::{model::ModelArgs, output::note, progress, text::TokenizerArg};
 
 /// Write a model for llama.cpp or rwkv.cpp, quantized if you like
 #[derive(clap::Args)]
+#[command(mut_arg("gpu", |gpu| gpu.hide(true)), mut_arg("gpu_layers", |layers| layers.hide(true)))]
 pub struct Convert {
     #[command(flatten)]
     model: ModelArgs,

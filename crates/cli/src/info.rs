@@ -4,65 +4,92 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
-use redpoll::Runner;
-use serde_json::{Map, json};
+use redpoll::{Runner, internal};
+use serde_json::{Map, Value, json};
 
-use crate::{model::ModelArgs, output};
+use crate::{
+    model::{ModelArgs, gpu_use},
+    output,
+};
 
-/// Describe a model, and the kernels that would run it
+/// List this machine's GPUs, and describe a model and the kernels that would run it
 #[derive(clap::Args)]
+#[command(mut_arg("model", |model| model.required(false)))]
 pub struct Info {
     #[command(flatten)]
-    model: ModelArgs,
+    model: Option<ModelArgs>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
+/// The same facts as a JSON object, and as named lines.
+type Facts = (Value, Vec<(&'static str, String)>);
+
 impl Info {
     pub fn run(self) -> Result<()> {
-        let model = self.model.load()?;
-        let (info, threads) = (model.info(), Runner::new(&model, self.model.threads).threads());
-        if self.json {
-            let weights = info.weight_bytes.iter().map(|(dtype, bytes)| (dtype.to_string(), json!(bytes)));
-            return Ok(output::print_json(&json!({
-                "architecture": info.architecture,
-                "format": info.format,
-                "parameters": info.parameters,
-                "weight_bytes": weights.collect::<Map<_, _>>(),
-                "layers": info.layers,
-                "width": info.width,
-                "heads": info.heads,
-                "vocab_size": info.vocab_size,
-                "context": info.context,
-                "flat_state_len": info.flat_state_len,
-                "kernels": info.kernels,
-                "threads": threads,
-            }))?);
-        }
-        let weights: Vec<_> = info
-            .weight_bytes
-            .iter()
-            .map(|&(dtype, bytes)| format!("{} {dtype}", HumanBytes(bytes)))
-            .collect();
-        let context = match (info.context, info.flat_state_len) {
-            (Some(tokens), _) => format!("{tokens} tokens"),
-            (None, floats) => {
-                format!("unlimited, in a state of {}", HumanBytes(4 * floats.unwrap_or(0) as u64))
-            }
+        let (mut object, mut rows) = match &self.model {
+            Some(arguments) => describe(arguments)?,
+            None => (json!({}), Vec::new()),
         };
-        let rows = [
-            ("architecture", info.architecture.into()),
-            ("format", info.format.clone()),
-            ("parameters", HumanCount(info.parameters).to_string()),
-            ("weights", weights.join(", ")),
-            ("layers", info.layers.to_string()),
-            ("width", info.width.to_string()),
-            ("heads", info.heads.to_string()),
-            ("vocabulary", format!("{} tokens", info.vocab_size)),
-            ("context", context),
-            ("kernels", format!("{}, {threads} threads", info.kernels)),
-        ];
+        let adapters = internal::adapters();
+        if self.json {
+            object["adapters"] = (adapters.iter())
+                .map(|adapter| json!({"name": adapter.name, "api": adapter.api, "software": adapter.is_software}))
+                .collect();
+            return Ok(output::print_json(&object)?);
+        }
+        rows.extend(adapters.iter().map(|adapter| {
+            let note =
+                if adapter.is_software { "; software, used only with REDPOLL_GPU=software" } else { "" };
+            ("adapter", format!("{}, on {}{note}", adapter.name, adapter.api))
+        }));
+        rows.extend(adapters.is_empty().then(|| ("adapter", "none".into())));
         Ok(rows.iter().try_for_each(|(name, value)| writeln!(io::stdout(), "{name:14}{value}"))?)
     }
+}
+
+fn describe(arguments: &ModelArgs) -> Result<Facts> {
+    let model = arguments.load()?;
+    let (info, threads) = (model.info(), Runner::new(&model, arguments.threads).threads());
+    let weights = info.weight_bytes.iter().map(|(dtype, bytes)| (dtype.to_string(), json!(bytes)));
+    let object = json!({
+        "architecture": info.architecture,
+        "format": info.format,
+        "parameters": info.parameters,
+        "weight_bytes": weights.collect::<Map<_, _>>(),
+        "layers": info.layers,
+        "width": info.width,
+        "heads": info.heads,
+        "vocab_size": info.vocab_size,
+        "context": info.context,
+        "flat_state_len": info.flat_state_len,
+        "kernels": info.kernels,
+        "threads": threads,
+        "gpu": info.gpu,
+        "gpu_layers": info.gpu_layers,
+        "gpu_head": info.gpu_head,
+    });
+    let weights: Vec<_> =
+        info.weight_bytes.iter().map(|&(dtype, bytes)| format!("{} {dtype}", HumanBytes(bytes))).collect();
+    let context = match (info.context, info.flat_state_len) {
+        (Some(tokens), _) => format!("{tokens} tokens"),
+        (None, floats) => {
+            format!("unlimited, in a state of {}", HumanBytes(4 * floats.unwrap_or(0) as u64))
+        }
+    };
+    let mut rows = vec![
+        ("architecture", info.architecture.into()),
+        ("format", info.format.clone()),
+        ("parameters", HumanCount(info.parameters).to_string()),
+        ("weights", weights.join(", ")),
+        ("layers", info.layers.to_string()),
+        ("width", info.width.to_string()),
+        ("heads", info.heads.to_string()),
+        ("vocabulary", format!("{} tokens", info.vocab_size)),
+        ("context", context),
+        ("kernels", format!("{}, {threads} threads", info.kernels)),
+    ];
+    rows.extend(gpu_use(info).map(|text| ("gpu", text)));
+    Ok((object, rows))
 }

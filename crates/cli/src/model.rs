@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use redpoll::{DType, LoadOptions, Model};
+use redpoll::{DType, LoadOptions, Model, ModelInfo, internal};
 
 use crate::progress;
 
@@ -22,6 +22,12 @@ pub struct ModelArgs {
     /// Threads to run on; 0 is one for each physical core
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub threads: usize,
+    /// Run the last N layers on a GPU; `all` moves the head too
+    #[arg(long, value_name = "N|all", value_parser = internal::parse_gpu_layers)]
+    gpu_layers: Option<usize>,
+    /// Use the GPU whose name contains this, as `redpoll info` lists it; implies `--gpu-layers all`
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
 }
 
 impl ModelArgs {
@@ -35,6 +41,10 @@ impl ModelArgs {
                 _ => options.lora(lora, None),
             };
         }
+        options = match &self.gpu {
+            Some(name) => options.gpu(name).gpu_layers(self.gpu_layers.unwrap_or(usize::MAX)),
+            None => options.gpu_layers(self.gpu_layers.unwrap_or(0)),
+        };
         match &self.state {
             Some(path) => options.tuned_state(path),
             None => options,
@@ -48,4 +58,10 @@ impl ModelArgs {
     pub fn load_with(&self, options: &LoadOptions) -> anyhow::Result<Model> {
         Ok(Model::load(&self.model, options)?)
     }
+}
+
+/// What a model has on a GPU, in words.
+pub fn gpu_use(info: &ModelInfo) -> Option<String> {
+    let head = if info.gpu_head { " and the head" } else { "" };
+    Some(format!("{} of {} layers{head} on {}", info.gpu_layers, info.layers, info.gpu.as_ref()?))
 }

@@ -37,6 +37,8 @@ pub trait Backend: Sized + 'static {
 
     /// Starts a step, and makes room in each state for its segment's tokens.
     fn begin(&mut self, segments: &mut [Segment<'_, Self>]) -> Result<(), BackendError>;
+    /// Fills `out` with `values`, in rows of `width`.
+    fn write(&mut self, values: &[f32], width: usize, out: &mut Self::Buffer);
     /// Finishes the work so far and copies all of `buffer` to `values`.
     fn read(&mut self, buffer: &Self::Buffer, values: &mut [f32]) -> Result<(), BackendError>;
 
@@ -68,14 +70,6 @@ pub trait Backend: Sized + 'static {
     /// RWKV-7's recurrence, with the norm of each head and the bonus.
     fn wkv7(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv7<'_, Self>, out: &mut Self::Buffer);
 
-    /// Writes `magnitude · cos(position · f)` for each frequency `f`, then the sines likewise.
-    fn rotations(
-        &mut self,
-        segments: &[Segment<'_, Self>],
-        frequencies: &Self::Vector,
-        magnitude: f32,
-        out: &mut Self::Buffer,
-    );
     /// Rotates queries and keys, appends keys and values to the cache, and attends causally.
     fn attention(
         &mut self,
@@ -87,8 +81,25 @@ pub trait Backend: Sized + 'static {
 
 /// A device could not do what was asked, such as find memory.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct BackendError(pub String);
+#[error("{message}")]
+pub struct BackendError {
+    /// The cause, in one line.
+    pub message: String,
+    /// Whether asking for less could succeed.
+    pub out_of_memory: bool,
+}
+
+impl BackendError {
+    /// Any failure but a lack of memory.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), out_of_memory: false }
+    }
+
+    /// A lack of memory.
+    pub fn out_of_memory(message: impl Into<String>) -> Self {
+        Self { message: message.into(), out_of_memory: true }
+    }
+}
 
 /// A matrix as a file stores it: little-endian, row after row, at any alignment.
 #[derive(Clone, Copy, Debug)]
@@ -175,6 +186,13 @@ pub struct CacheShape {
     pub head_size: usize,
     /// Whether entries are `f32` rather than `f16`.
     pub exact: bool,
+}
+
+impl CacheShape {
+    /// The bytes of one token's keys and values.
+    pub fn token_bytes(&self) -> usize {
+        self.layers * 2 * self.heads * self.head_size * if self.exact { 4 } else { 2 }
+    }
 }
 
 /// The two halves of an RWKV layer, in the flat state's order.
@@ -387,6 +405,7 @@ pub struct Attention<'a, B: Backend> {
     pub key: &'a B::Buffer,
     /// The new values.
     pub value: &'a B::Buffer,
-    /// From [`Backend::rotations`]: turns value `i` of a head with value `i + head_size / 2`.
+    /// For each token, `head_size / 2` cosines and then the sines. Pair `i` turns value `i` of a head
+    /// with value `i + head_size / 2`.
     pub rotations: &'a B::Buffer,
 }

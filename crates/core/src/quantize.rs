@@ -7,6 +7,7 @@ mod search;
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
+pub use self::layout::write_run;
 use crate::DType;
 use crate::blocks::RUN;
 
@@ -71,7 +72,7 @@ fn quantize_tile(dtype: DType, rounding: Rounding, values: &[f32], bytes: &mut [
     };
     bytes.fill(0);
     for (index, run) in runs[..values.len() / RUN].iter().enumerate() {
-        layout::write_run(dtype, run, bytes, index);
+        write_run(dtype, run, bytes, index);
     }
 }
 

@@ -71,12 +71,10 @@ impl Entry for F16 {
     }
 }
 
-pub(crate) fn rotations(
-    segments: &[Segment<'_, Cpu>],
-    frequencies: &[f32],
-    magnitude: f32,
-    out: &mut Buffer,
-) {
+/// For each row, writes `magnitude · cos(position · f)` for each frequency `f`, then the sines likewise.
+///
+/// Every back end takes these from the CPU: a GPU's sine is poor at large angles.
+pub fn rotations(segments: &[Segment<'_, Cpu>], frequencies: &[f32], magnitude: f32, out: &mut Buffer) {
     let positions =
         segments.iter().flat_map(|segment| segment.position..segment.position + segment.rows.len());
     let (rows, width) = (segments.last().map_or(0, |last| last.rows.end), 2 * frequencies.len());

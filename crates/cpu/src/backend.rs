@@ -110,6 +110,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn write(&mut self, values: &[f32], width: usize, out: &mut Buffer) {
+        out.reshape(values.len() / width, width).copy_from_slice(values);
+    }
+
     fn read(&mut self, buffer: &Buffer, values: &mut [f32]) -> Result<(), BackendError> {
         values.copy_from_slice(buffer.values());
         Ok(())
@@ -171,16 +175,6 @@ impl Backend for Cpu {
 
     fn wkv7(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv7<'_, Self>, out: &mut Buffer) {
         wkv::wkv7(self, segments, op, out);
-    }
-
-    fn rotations(
-        &mut self,
-        segments: &[Segment<'_, Self>],
-        frequencies: &Buffer,
-        magnitude: f32,
-        out: &mut Buffer,
-    ) {
-        attention::rotations(segments, frequencies.values(), magnitude, out);
     }
 
     fn attention(&mut self, segments: &mut [Segment<'_, Self>], op: Attention<'_, Self>, out: &mut Buffer) {

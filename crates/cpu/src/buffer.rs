@@ -30,7 +30,8 @@ impl Buffer {
         self.rows
     }
 
-    pub(crate) fn width(&self) -> usize {
+    /// Values in a row.
+    pub fn width(&self) -> usize {
         self.width
     }
 
@@ -40,7 +41,7 @@ impl Buffer {
     }
 
     /// Gives the buffer a shape. If it had that shape, it keeps its values.
-    pub(crate) fn reshape(&mut self, rows: usize, width: usize) -> &mut [f32] {
+    pub fn reshape(&mut self, rows: usize, width: usize) -> &mut [f32] {
         (self.rows, self.width) = (rows, width);
         grown(&mut self.lines, rows * width)
     }

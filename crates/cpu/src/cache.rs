@@ -51,7 +51,8 @@ impl Cache {
         self.pages[..len / PAGE].clone_from_slice(&other.pages[..len / PAGE]);
     }
 
-    pub(crate) fn shape(&self) -> CacheShape {
+    /// The shape that it was made with.
+    pub fn shape(&self) -> CacheShape {
         self.shape
     }
 
@@ -112,50 +113,55 @@ impl Cache {
 impl Cache {
     /// The bytes of one token in the portable form.
     pub fn token_bytes(&self) -> usize {
-        let CacheShape { layers, heads, head_size, exact } = self.shape;
-        layers * 2 * heads * head_size * if exact { 4 } else { 2 }
+        self.shape.token_bytes()
     }
 
-    /// Fills `bytes` with whole tokens in the portable form, from position `first` on.
+    /// Fills `bytes` with whole tokens from position `first` on, in the portable form of the layers
+    /// from `first_layer` on.
     ///
     /// # Panics
     /// If the cache has no such tokens.
-    pub fn export(&self, first: usize, bytes: &mut [u8]) {
-        if self.shape.exact { self.export_as::<4>(first, bytes) } else { self.export_as::<2>(first, bytes) }
+    pub fn export(&self, first_layer: usize, first: usize, bytes: &mut [u8]) {
+        if self.shape.exact {
+            self.export_as::<4>(first_layer, first, bytes);
+        } else {
+            self.export_as::<2>(first_layer, first, bytes);
+        }
     }
 
-    /// Stores whole tokens in the portable form, from position `first` on.
-    pub fn import(&mut self, first: usize, bytes: &[u8]) -> Result<(), BackendError> {
-        self.claim(self.positions(first, bytes))?;
+    /// Stores what [`Cache::export`] wrote.
+    pub fn import(&mut self, first_layer: usize, first: usize, bytes: &[u8]) -> Result<(), BackendError> {
+        self.claim(self.extent(first_layer, first, bytes).1)?;
         if self.shape.exact {
-            self.import_as::<4>(first, bytes);
+            self.import_as::<4>(first_layer, first, bytes);
         } else {
-            self.import_as::<2>(first, bytes);
+            self.import_as::<2>(first_layer, first, bytes);
         }
         Ok(())
     }
 
-    fn positions(&self, first: usize, bytes: &[u8]) -> Range<usize> {
-        assert!(bytes.len().is_multiple_of(self.token_bytes()));
-        first..first + bytes.len() / self.token_bytes()
+    /// The shape and the positions of `bytes`.
+    fn extent(&self, first_layer: usize, first: usize, bytes: &[u8]) -> (CacheShape, Range<usize>) {
+        let shape = CacheShape { layers: self.shape.layers - first_layer, ..self.shape };
+        assert!(bytes.len().is_multiple_of(shape.token_bytes()));
+        (shape, first..first + bytes.len() / shape.token_bytes())
     }
 
-    fn export_as<const N: usize>(&self, first: usize, bytes: &mut [u8]) {
-        let (positions, flat) = (self.positions(first, bytes), bytes.as_chunks_mut::<N>().0);
-        let shape = self.shape;
+    fn export_as<const N: usize>(&self, first_layer: usize, first: usize, bytes: &mut [u8]) {
+        let ((shape, positions), flat) =
+            (self.extent(first_layer, first, bytes), bytes.as_chunks_mut::<N>().0);
         for (page, layer, head) in heads(shape, &positions) {
-            let ours: &[[u8; N]] = cast_slice(self.head(page, layer, head));
+            let ours: &[[u8; N]] = cast_slice(self.head(page, first_layer + layer, head));
             for_each_entry(shape, &positions, (page, layer, head), |at, to| {
                 flat[to] = little_endian(ours[at])
             });
         }
     }
 
-    fn import_as<const N: usize>(&mut self, first: usize, bytes: &[u8]) {
-        let (positions, flat) = (self.positions(first, bytes), bytes.as_chunks::<N>().0);
-        let shape = self.shape;
+    fn import_as<const N: usize>(&mut self, first_layer: usize, first: usize, bytes: &[u8]) {
+        let ((shape, positions), flat) = (self.extent(first_layer, first, bytes), bytes.as_chunks::<N>().0);
         for (page, layer, head) in heads(shape, &positions) {
-            let ours: &mut [[u8; N]] = cast_slice_mut(self.head_mut(page, layer, head));
+            let ours: &mut [[u8; N]] = cast_slice_mut(self.head_mut(page, first_layer + layer, head));
             for_each_entry(shape, &positions, (page, layer, head), |at, from| {
                 ours[at] = little_endian(flat[from])
             });

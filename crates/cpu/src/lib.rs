@@ -19,6 +19,7 @@ mod pool;
 mod recurrent;
 mod wkv;
 
+pub use attention::rotations;
 pub use backend::{Cpu, State};
 pub use buffer::Buffer;
 pub use cache::Cache;

@@ -48,7 +48,7 @@ pub(crate) fn try_lines(len: usize) -> Result<Vec<Line>, BackendError> {
 }
 
 fn out_of_memory(lines: usize) -> BackendError {
-    BackendError(format!(
+    BackendError::out_of_memory(format!(
         "out of memory: cannot allocate {} MiB more",
         lines.div_ceil((1 << 20) / Line::BYTES)
     ))

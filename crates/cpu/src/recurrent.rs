@@ -90,15 +90,14 @@ impl Recurrent {
         &mut self.layer(layer)[start..]
     }
 
-    /// Replaces the state with `flat`, on `pool` if there is one.
+    /// Replaces the layers from `first_layer` on with those in `flat`, on `pool` if there is one.
     ///
     /// # Panics
-    /// If `flat` is not of the shape's flat length.
-    pub fn import(&mut self, flat: &[f32], pool: Option<&mut Pool>) {
+    /// If `flat` is not whole layers that the state has.
+    pub fn import(&mut self, first_layer: usize, flat: &[f32], pool: Option<&mut Pool>) {
         let shape = self.shape;
-        assert_eq!(flat.len(), shape.flat_len());
         let ours = Shared::new(cast_slice_mut::<_, f32>(&mut self.lines));
-        for_each_layer(&shape, pool, |our_range, flat_range| {
+        for_each_layer(&shape, first_layer, flat.len(), pool, |our_range, flat_range| {
             // SAFETY: each layer is in one task.
             let (ours, flat) = (unsafe { ours.part(our_range) }, &flat[flat_range]);
             for_each_stretch(&shape, |at, from, stride, len| match ours[at..].first_chunk_mut::<LANES>() {
@@ -112,15 +111,14 @@ impl Recurrent {
         });
     }
 
-    /// Writes the state to `flat`, on `pool` if there is one.
+    /// Fills `flat` with the layers from `first_layer` on, on `pool` if there is one.
     ///
     /// # Panics
-    /// If `flat` is not of the shape's flat length.
-    pub fn export(&self, flat: &mut [f32], pool: Option<&mut Pool>) {
-        let shape = self.shape;
-        assert_eq!(flat.len(), shape.flat_len());
+    /// If `flat` is not whole layers that the state has.
+    pub fn export(&self, first_layer: usize, flat: &mut [f32], pool: Option<&mut Pool>) {
+        let (shape, flat_len) = (self.shape, flat.len());
         let (ours, flat) = (cast_slice::<_, f32>(&self.lines), Shared::new(flat));
-        for_each_layer(&shape, pool, |our_range, flat_range| {
+        for_each_layer(&shape, first_layer, flat_len, pool, |our_range, flat_range| {
             // SAFETY: each layer is in one task.
             let (ours, flat) = (&ours[our_range], unsafe { flat.part(flat_range) });
             for_each_stretch(&shape, |at, to, stride, len| match ours[at..].first_chunk::<LANES>() {
@@ -135,17 +133,24 @@ impl Recurrent {
     }
 }
 
-/// Calls `task` with each layer's floats in our layout and in the flat one.
+/// Calls `task` with the floats of each layer of a flat state, in our layout and in the flat one.
 fn for_each_layer(
     shape: &RecurrentShape,
+    first_layer: usize,
+    flat_len: usize,
     pool: Option<&mut Pool>,
     task: impl Fn(Range<usize>, Range<usize>) + Sync,
 ) {
     let (ours, flat) = (layer_len(shape) * LANES, shape.flat_layer_len());
-    let task = |layer: usize| task(layer * ours..(layer + 1) * ours, layer * flat..(layer + 1) * flat);
+    let layers = flat_len / flat;
+    assert!(flat_len.is_multiple_of(flat) && first_layer + layers <= shape.layers);
+    let task = |index: usize| {
+        let layer = first_layer + index;
+        task(layer * ours..(layer + 1) * ours, index * flat..(index + 1) * flat)
+    };
     match pool {
-        Some(pool) => pool.run(shape.layers, task),
-        None => (0..shape.layers).for_each(task),
+        Some(pool) => pool.run(layers, task),
+        None => (0..layers).for_each(task),
     }
 }
 

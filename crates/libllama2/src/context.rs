@@ -45,7 +45,8 @@ impl Settings {
 impl Context {
     pub(crate) fn open(model: &Path, tokenizer: &Path) -> Result<Self> {
         // Keys and values in f16 move the logits enough to change what a seed draws.
-        let model = Model::open(model, &LoadOptions::default().tokenizer(tokenizer).exact_cache(true))?;
+        let options = LoadOptions::default().tokenizer(tokenizer).exact_cache(true);
+        let model = Model::open(model, &options.gpu_layers(internal::gpu_layers_from_environment()?))?;
         // It would otherwise be read, and perhaps refused, at its first use.
         model.tokenizer()?;
         let stream = Stream {

@@ -2,19 +2,21 @@
 
 use std::{borrow::Cow, ptr, slice, sync::Mutex};
 
-use redpoll::{Model, Output, Runner, Segment, State, internal};
+use redpoll::{Model, ModelInfo, Output, Runner, Segment, State, internal};
 
 use crate::{
     boundary::lock,
     error::{Errors, Result, Slot},
+    system::GpuUse,
 };
 
 /// `struct rwkv_context`.
 pub struct Context {
-    pub(crate) model: Model,
+    /// The sizes, which can be read during an evaluation.
+    pub(crate) info: ModelInfo,
     pub(crate) errors: Slot,
     /// The caller owns the sequence. The state here is only where a call works on it.
-    work: Mutex<(Runner, State)>,
+    work: Mutex<(Runner, State, GpuUse)>,
 }
 
 /// The buffers of an evaluation. Each is NULL or has the model's length for it, and they may overlap.
@@ -26,17 +28,32 @@ pub(crate) struct Buffers {
 
 impl Context {
     pub(crate) fn new(model: Model, threads: usize, parent: Errors<'_>) -> Result<Box<Self>> {
-        let work = Mutex::new((Runner::new(&model, threads), model.new_state()?));
-        Ok(Box::new(Self { model, errors: Slot::inheriting(parent), work }))
+        let work = Mutex::new(Self::work(&model, threads)?);
+        Ok(Box::new(Self { info: model.info().clone(), errors: Slot::inheriting(parent), work }))
+    }
+
+    fn work(model: &Model, threads: usize) -> Result<(Runner, State, GpuUse)> {
+        Ok((Runner::new(model, threads), model.new_state()?, GpuUse::of(model.info())))
+    }
+
+    pub(crate) fn model(&self) -> Model {
+        lock(&self.work).0.model().clone()
+    }
+
+    /// Moves this context's last `layers` to a GPU. A failure leaves it as it was.
+    pub(crate) fn offload(&self, layers: usize) -> Result<()> {
+        let work = &mut *lock(&self.work);
+        *work = Self::work(&work.0.model().offload(layers)?, work.0.threads())?;
+        Ok(())
     }
 
     pub(crate) fn state_len(&self) -> usize {
-        self.model.info().flat_state_len.unwrap_or(0)
+        self.info.flat_state_len.unwrap_or(0)
     }
 
     /// RWKV's major and minor version, as rwkv.cpp numbers them.
     pub(crate) fn version(&self) -> [u32; 2] {
-        let mut digits = self.model.info().architecture.chars().filter_map(|digit| digit.to_digit(10));
+        let mut digits = self.info.architecture.chars().filter_map(|digit| digit.to_digit(10));
         [(); 2].map(|()| digits.next().unwrap_or(0))
     }
 
@@ -47,7 +64,7 @@ impl Context {
     /// `tokens` has `len` elements, and `buffers` are as their type says.
     pub(crate) unsafe fn eval(&self, tokens: *const u32, len: usize, buffers: Buffers) -> Result<()> {
         let Buffers { state_in, state_out, logits_out } = buffers;
-        let (runner, state) = &mut *lock(&self.work);
+        let (runner, state, _) = &mut *lock(&self.work);
         if state_in.is_null() {
             state.reset();
         } else {
@@ -70,7 +87,7 @@ impl Context {
     /// # Safety
     /// `flat` is NULL or has room for a state.
     pub(crate) unsafe fn init_state(&self, flat: *mut f32) -> Result<()> {
-        let (runner, state) = &mut *lock(&self.work);
+        let (runner, state, _) = &mut *lock(&self.work);
         state.reset();
         // SAFETY: the caller's promise.
         unsafe { self.export(runner, state, flat) }

@@ -23,13 +23,9 @@ pub fn load(path: &Path, threads: usize, target: Option<DType>) -> Result<Model>
     if let Some(dtype) = target.filter(|_| quantized_to(&checkpoint).is_none()) {
         quantize_matrices(&mut checkpoint, dtype).map_err(|error| error.in_file(path))?;
     }
-    let options = LoadOptions::default().threads(threads);
-    internal::model_from_checkpoint(checkpoint, &options).map_err(|error| {
-        match internal::file_error_kind(&error) {
-            Some(kind) => Error::new(kind, error.to_string()).in_file(path).into(),
-            None => error.into(),
-        }
-    })
+    let options =
+        LoadOptions::default().threads(threads).gpu_layers(internal::gpu_layers_from_environment()?);
+    Ok(internal::model_from_checkpoint(checkpoint, path, &options)?)
 }
 
 /// Writes `input` as a ggmf file of `dtype`. A failure leaves `output` as it was.

@@ -38,7 +38,7 @@ fn required(ctx: Option<&Context>) -> Result<&Context> {
 }
 
 /// Loads a model. Newer callers pass a third argument, the layers for a GPU; older ones leave
-/// garbage in its place, so it cannot be read.
+/// garbage in its place, so it cannot be read, and `REDPOLL_GPU_LAYERS` stands in for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rwkv_init_from_file(path: *const c_char, threads: u32) -> Option<Box<Context>> {
     // SAFETY: the header's contract.
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn rwkv_init_from_file_ex(
 /// Makes another context on the same weights.
 #[unsafe(no_mangle)]
 pub extern "C" fn rwkv_clone_context(ctx: Option<&Context>, threads: u32) -> Option<Box<Context>> {
-    Errors::Global.attempt(|| Context::new(required(ctx)?.model.clone(), threads as usize, errors(ctx)))
+    Errors::Global.attempt(|| Context::new(required(ctx)?.model(), threads as usize, errors(ctx)))
 }
 
 /// Stops a context's threads and frees it. The weights go with their last context.
@@ -87,10 +87,10 @@ pub extern "C" fn rwkv_free(ctx: Option<Box<Context>>) {
     });
 }
 
-/// Succeeds and leaves every layer on the CPU: clients take `false` for a fatal error.
+/// Moves a context's last layers to a GPU. It succeeds without one: clients take `false` for a fatal error.
 #[unsafe(no_mangle)]
-pub extern "C" fn rwkv_gpu_offload_layers(ctx: Option<&Context>, _layers: u32) -> bool {
-    errors(ctx).attempt(|| required(ctx)).is_some()
+pub extern "C" fn rwkv_gpu_offload_layers(ctx: Option<&Context>, layers: u32) -> bool {
+    errors(ctx).attempt(|| required(ctx)?.offload(layers as usize)).is_some()
 }
 
 /// Reads one token.
@@ -166,19 +166,19 @@ macro_rules! getters {
 
 getters! {
     /// Tokens in the vocabulary.
-    rwkv_get_n_vocab -> usize = |ctx| ctx.model.info().vocab_size;
+    rwkv_get_n_vocab -> usize = |ctx| ctx.info.vocab_size;
     /// Channels of the hidden state.
-    rwkv_get_n_embed -> usize = |ctx| ctx.model.info().width;
+    rwkv_get_n_embed -> usize = |ctx| ctx.info.width;
     /// Number of layers.
-    rwkv_get_n_layer -> usize = |ctx| ctx.model.info().layers;
+    rwkv_get_n_layer -> usize = |ctx| ctx.info.layers;
     /// Floats in a state.
     rwkv_get_state_len -> usize = Context::state_len;
     /// Floats in the logits.
-    rwkv_get_logits_len -> usize = |ctx| ctx.model.info().vocab_size;
+    rwkv_get_logits_len -> usize = |ctx| ctx.info.vocab_size;
     /// The older name of [`rwkv_get_state_len`].
     rwkv_get_state_buffer_element_count -> u32 = |ctx| ctx.state_len() as u32;
     /// The older name of [`rwkv_get_logits_len`].
-    rwkv_get_logits_buffer_element_count -> u32 = |ctx| ctx.model.info().vocab_size as u32;
+    rwkv_get_logits_buffer_element_count -> u32 = |ctx| ctx.info.vocab_size as u32;
     /// RWKV's generation.
     rwkv_get_arch_version_major -> u32 = |ctx| ctx.version()[0];
     /// 1 or 2 for RWKV-5, and otherwise 0.

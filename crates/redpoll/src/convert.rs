@@ -2,14 +2,12 @@
 
 use std::{ops::ControlFlow, path::Path};
 
-use redpoll_cpu::{Cpu, Isa};
 use redpoll_formats::{Architecture, Checkpoint, Metadata, Progress, Value, ggmf, gguf};
 
 use crate::{
-    DType, Error, LoadOptions, Result,
-    arch::Network,
-    hub,
+    DType, Error, LoadOptions, Result, hub,
     language::{Clues, Language},
+    network::Network,
 };
 
 /// What [`convert`] wrote.
@@ -48,7 +46,7 @@ pub fn convert(
         return Err(Error::invalid(format!("{}: the output is the input", output.display())));
     }
     options.apply(&mut checkpoint)?;
-    Network::check(&mut Cpu::new(Isa::best(), 1), &checkpoint).map_err(|error| error.in_file(&input))?;
+    Network::check(&checkpoint).map_err(|error| error.in_file(&input))?;
 
     if !is_gguf {
         ggmf::write(&checkpoint, output, progress)?;

@@ -91,6 +91,6 @@ impl From<redpoll_hub::Error> for Error {
 
 impl From<BackendError> for Error {
     fn from(error: BackendError) -> Self {
-        Self::new(ErrorKind::Device, error.0)
+        Self::new(ErrorKind::Device, error.message)
     }
 }

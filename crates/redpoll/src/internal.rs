@@ -9,9 +9,9 @@ use crate::{
     Error, GenerateOptions, LoadOptions, Model, Result, Runner, State, Tokenizer, hub, language::Clues,
 };
 
-/// Loads a checkpoint that the caller has opened, and perhaps changed.
-pub fn model_from_checkpoint(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Model> {
-    Model::from_checkpoint(checkpoint, options)
+/// Loads a checkpoint that the caller has opened from `path`, and perhaps changed.
+pub fn model_from_checkpoint(checkpoint: Checkpoint, path: &Path, options: &LoadOptions) -> Result<Model> {
+    Model::from_checkpoint(checkpoint, path, options)
 }
 
 /// The tokenizer that [`Model::load`] would find, without loading the weights.
@@ -51,6 +51,11 @@ pub fn measure_limits(runner: &mut Runner) -> Result<Limits> {
     Ok(Limits::measure(&mut runner.cpu)?)
 }
 
+/// Bytes a second that the model's GPU reads from its memory, if it has one.
+pub fn measure_gpu_bandwidth(model: &Model) -> Result<Option<f64>> {
+    model.0.network.offloaded.as_ref().map(|offloaded| offloaded.measure_bandwidth()).transpose()
+}
+
 /// Counts what the runner does during `work`.
 pub fn tally<T>(runner: &mut Runner, work: impl FnOnce(&mut Runner) -> T) -> (T, Tally) {
     Tally::start(&mut runner.cpu);
@@ -60,6 +65,7 @@ pub fn tally<T>(runner: &mut Runner, work: impl FnOnce(&mut Runner) -> T) -> (T,
 pub use crate::{
     arch::Cost,
     convert::{Converted, convert},
+    offload::{Adapter, adapters, gpu_layers_from_environment, parse_gpu_layers},
     perplexity::{Comparison, Judgement, judge},
 };
 

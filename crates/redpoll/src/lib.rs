@@ -32,6 +32,8 @@ mod hub;
 pub mod internal;
 mod language;
 mod model;
+mod network;
+mod offload;
 mod options;
 mod perplexity;
 mod quantizing;

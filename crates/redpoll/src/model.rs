@@ -13,9 +13,11 @@ use redpoll_formats::{Architecture, Checkpoint, RwkvVersion};
 
 use crate::{
     Completion, DType, GenerateOptions, LoadOptions, Prompt, Request, Result, Scheduler, State, Tokenizer,
-    arch::{LoadError, Network},
+    arch::LoadError,
     hub,
     language::{Clues, Fetch, Language},
+    network::Network,
+    offload,
     options::{chosen_isa, thread_count},
 };
 
@@ -23,14 +25,17 @@ use crate::{
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Loaded>);
 
+#[derive(Clone)]
 pub(crate) struct Loaded {
-    pub network: Network<Cpu>,
+    pub network: Network,
     pub isa: Isa,
     pub info: ModelInfo,
     threads: usize,
-    clues: Clues,
+    /// The adapter to offload to.
+    gpu: Option<String>,
+    clues: Arc<Clues>,
     /// Found when text first needs it.
-    language: OnceLock<Language>,
+    language: Arc<OnceLock<Language>>,
 }
 
 /// A description of a [`Model`].
@@ -59,6 +64,12 @@ pub struct ModelInfo {
     pub weight_bytes: Vec<(DType, u64)>,
     /// The instruction set in use, by the name that `REDPOLL_ISA` takes.
     pub kernels: &'static str,
+    /// The adapter that has some of the layers.
+    pub gpu: Option<String>,
+    /// How many of the layers are on it.
+    pub gpu_layers: usize,
+    /// Whether the head is too.
+    pub gpu_head: bool,
 }
 
 impl Model {
@@ -80,11 +91,13 @@ impl Model {
         Self::build(checkpoint, options, fetch_20b).map_err(|error| error.in_file(path))
     }
 
-    pub(crate) fn from_checkpoint(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Self> {
-        Self::build(checkpoint, options, None).map_err(|error| match error {
-            LoadError::File(error) => error.into(),
-            LoadError::Other(error) => error,
-        })
+    /// Loads a checkpoint that was opened from `path`.
+    pub(crate) fn from_checkpoint(
+        checkpoint: Checkpoint,
+        path: &Path,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        Self::build(checkpoint, options, None).map_err(|error| error.in_file(path))
     }
 
     fn build(
@@ -94,10 +107,34 @@ impl Model {
     ) -> Result<Self, LoadError> {
         let (isa, threads) = (chosen_isa().map_err(LoadError::Other)?, thread_count(options.threads));
         options.apply(&mut checkpoint).map_err(LoadError::Other)?;
-        let network = Network::load(&mut Cpu::new(isa, threads), &checkpoint, options.exact_cache)?;
-        let info = ModelInfo::of(&checkpoint, network.state_shape, isa);
-        let clues = Clues::take(&mut checkpoint, options, fetch_20b);
-        Ok(Self(Arc::new(Loaded { network, isa, info, threads, clues, language: OnceLock::new() })))
+        let gpu = match options.gpu_layers {
+            0 => None,
+            count => {
+                offload::open(options.gpu.as_deref()).map_err(LoadError::Other)?.map(|device| (device, count))
+            }
+        };
+        let network = Network::load(&mut Cpu::new(isa, threads), &checkpoint, options.exact_cache, gpu)?;
+        let info = ModelInfo::of(&checkpoint, network.state_shape, isa).placed_as(&network);
+        let clues = Arc::new(Clues::take(&mut checkpoint, options, fetch_20b));
+        let (gpu, language) = (options.gpu.clone(), Arc::default());
+        Ok(Self(Arc::new(Loaded { network, isa, info, threads, gpu, clues, language })))
+    }
+
+    /// The same model with at least its last `layers` on a GPU, as [`LoadOptions::gpu_layers`] would
+    /// have loaded it. The model's file is not needed.
+    ///
+    /// This model and its clones stay as they are, and the two share the weights that did not move.
+    /// States and requests of either work with both.
+    pub fn offload(&self, layers: usize) -> Result<Self> {
+        let device = match &self.0.network.offloaded {
+            _ if layers == 0 => None,
+            Some(offloaded) => Some(offloaded.device().clone()),
+            None => offload::open(self.0.gpu.as_deref())?,
+        };
+        let Some(device) = device else { return Ok(self.clone()) };
+        let network = self.0.network.offload(device, layers)?;
+        let info = self.info().clone().placed_as(&network);
+        Ok(Self(Arc::new(Loaded { network, info, ..Loaded::clone(&self.0) })))
     }
 
     /// What the model is.
@@ -115,9 +152,9 @@ impl Model {
         Ok(self.language()?.template.is_some())
     }
 
-    /// Whether both are clones of one loaded model.
+    /// Whether both come from one loaded model, wherever their layers are.
     pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.0.network.entrance, &other.0.network.entrance)
     }
 
     pub(crate) fn language(&self) -> Result<&Language> {
@@ -186,6 +223,14 @@ impl ModelInfo {
             parameters: checkpoint.tensors.values().map(|tensor| tensor.count() as u64).sum(),
             weight_bytes,
             kernels: isa.name(),
+            gpu: None,
+            gpu_layers: 0,
+            gpu_head: false,
         }
+    }
+
+    fn placed_as(self, network: &Network) -> Self {
+        let gpu = network.offloaded.as_ref().map(|offloaded| offloaded.adapter().to_owned());
+        Self { gpu, gpu_layers: network.gpu_layers(), gpu_head: network.head.is_none(), ..self }
     }
 }

@@ -17,6 +17,8 @@ pub struct LoadOptions {
     pub(crate) quant: Option<DType>,
     pub(crate) threads: usize,
     pub(crate) exact_cache: bool,
+    pub(crate) gpu_layers: usize,
+    pub(crate) gpu: Option<String>,
     pub(crate) loras: Vec<(PathBuf, Option<f32>)>,
     pub(crate) tuned_state: Option<PathBuf>,
     pub(crate) tokenizer: Option<PathBuf>,
@@ -73,6 +75,18 @@ impl LoadOptions {
     /// 0, the default, is one for each physical core.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
+    }
+
+    /// Runs the last `layers` on a GPU. Any more than the model has, such as `usize::MAX`, moves the
+    /// head too. Without a GPU the model stays on the CPU, and the first to do so says that on
+    /// standard error; [`ModelInfo::gpu_layers`](crate::ModelInfo::gpu_layers) tells what happened.
+    pub fn gpu_layers(self, layers: usize) -> Self {
+        Self { gpu_layers: layers, ..self }
+    }
+
+    /// Offloads to the adapter whose name contains `name`, in any letter case, rather than to the best.
+    pub fn gpu(self, name: impl Into<String>) -> Self {
+        Self { gpu: Some(name.into()), ..self }
     }
 
     /// Caches a Llama's keys and values in `f32` rather than `f16`, for exact comparisons.

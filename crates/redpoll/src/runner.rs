@@ -1,19 +1,19 @@
 //! The one forward path: any number of sequences, each with any number of tokens.
 
-use std::{fmt, mem, ops::Range, sync::Arc};
+use std::{array, fmt, mem, ops::Range};
 
 use redpoll_core::{
     backend::{self, Backend},
     recycle,
 };
-use redpoll_cpu::{Cpu, Isa};
+use redpoll_cpu::{Cpu, Isa, State as Memory};
 
-use crate::{Error, ErrorKind, Model, Result, State, arch::Scratch, options::thread_count};
+use crate::{Error, ErrorKind, Model, Result, State, arch::Scratch, offload::Session, options::thread_count};
 
 /// The most tokens in a step. Longer work is cut up, so that memory does not grow with a prompt.
 pub(crate) const STEP_ROWS: usize = 256;
 /// The most rows of logits computed at once; each is as long as the vocabulary.
-const HEAD_ROWS: usize = 64;
+pub(crate) const HEAD_ROWS: usize = 64;
 
 /// What a [`Segment`] wants back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +91,7 @@ pub struct Runner {
     model: Model,
     pub(crate) cpu: Cpu,
     scratch: Scratch<Cpu>,
+    gpu: Option<Session>,
     outputs: Outputs,
     step: Step,
 }
@@ -100,8 +101,8 @@ pub struct Runner {
 struct Step {
     segments: Vec<backend::Segment<'static, Cpu>>,
     tokens: Vec<u32>,
-    /// Where each segment's state stands after the step.
-    positions: Vec<usize>,
+    /// The rows of each segment that has any.
+    rows: Vec<Range<usize>>,
     /// The step's rows that have an output of each kind.
     wanted: [Vec<u32>; 2],
 }
@@ -117,6 +118,7 @@ impl Runner {
             model: model.clone(),
             cpu: Cpu::new(isa, thread_count(threads)),
             scratch: Scratch::default(),
+            gpu: model.0.network.offloaded.as_ref().map(Session::new),
             outputs: Outputs::default(),
             step: Step::default(),
         }
@@ -140,15 +142,16 @@ impl Runner {
     /// Advances every segment's state over its tokens, all in one batch.
     ///
     /// Fails without changing any state if a segment is empty, has a token outside the vocabulary,
-    /// would outgrow the context, or has the state of another model.
+    /// would outgrow the context, or has the state of another model. If a device fails, the states
+    /// may have read some of their tokens, and RWKV states that a GPU was advancing must be reset.
     pub fn forward(&mut self, segments: &mut [Segment<'_>]) -> Result<&Outputs> {
         segments.iter().try_for_each(|segment| self.check(segment))?;
         self.plan_outputs(segments)?;
         // The first unfinished segment, its tokens that are read, and the values written so far.
         let (mut first, mut read, mut written) = (0, 0, [0; 2]);
         while first < segments.len() {
-            let finished = self.run_step(&mut segments[first..], &mut read)?;
-            self.read_outputs(&mut written)?;
+            let finished = self.step.plan(&segments[first..], &mut read);
+            self.run_step(&mut segments[first..][..self.step.rows.len()], &mut written)?;
             first += finished;
         }
         Ok(&self.outputs)
@@ -156,7 +159,7 @@ impl Runner {
 
     fn check(&self, Segment { state, tokens, .. }: &Segment<'_>) -> Result<()> {
         let info = self.model.info();
-        if !Arc::ptr_eq(&state.model.0, &self.model.0) {
+        if !state.model.is(&self.model) {
             return Err(Error::invalid("the state belongs to another model"));
         }
         if tokens.is_empty() {
@@ -201,60 +204,105 @@ impl Runner {
         Ok(())
     }
 
-    /// Runs the layers over the next [`STEP_ROWS`] tokens, of which the first segment has already
-    /// `read` some. Returns how many segments that finishes, and updates `read` for the next one.
-    fn run_step(&mut self, segments: &mut [Segment<'_>], read: &mut usize) -> Result<usize> {
-        let Step { segments: spare, tokens, wanted, positions } = &mut self.step;
-        let (mut batch, mut finished) = (recycle(mem::take(spare)), 0);
+    /// Runs the planned step, and appends its wanted rows to the outputs.
+    fn run_step(&mut self, segments: &mut [Segment<'_>], written: &mut [usize; 2]) -> Result<()> {
+        let (network, Step { segments: spare, tokens, rows, .. }) = (&self.model.0.network, &mut self.step);
+        segments.iter_mut().try_for_each(|segment| segment.state.place(&self.model))?;
+        if let Some(gpu) = &mut self.gpu {
+            gpu.begin(states(segments, rows))?;
+        }
+        let mut batch = recycle(mem::take(spare));
+        batch.extend(states(segments, rows).map(|(State { memory, position, .. }, rows)| backend::Segment {
+            state: memory,
+            position: *position,
+            rows,
+        }));
+        self.cpu.begin(&mut batch)?;
+        network.entrance.run(&mut self.cpu, &batch, tokens, &mut self.scratch);
+        for layer in &network.layers {
+            layer.run(&mut self.cpu, &mut batch, tokens, &mut self.scratch);
+        }
+        *spare = recycle(batch);
+
+        let result = self.finish_step(segments, written);
+        for (state, rows) in states(segments, &self.step.rows) {
+            match result {
+                Ok(()) => state.position += rows.len(),
+                // A Llama's next step writes over the keys and values of this one.
+                Err(_) => state.is_spoilt = matches!(state.memory, Memory::Recurrent(_)),
+            }
+        }
+        result
+    }
+
+    /// Runs the GPU's layers and the head. Only a GPU can fail here.
+    fn finish_step(&mut self, segments: &mut [Segment<'_>], written: &mut [usize; 2]) -> Result<()> {
+        let first_rows: [u32; HEAD_ROWS] = array::from_fn(|row| row as u32);
+        let (head, row_lens) = (&self.model.0.network.head, self.row_lens());
+        if let Some(gpu) = &mut self.gpu {
+            gpu.run_layers(states(segments, &self.step.rows), &self.step.tokens, &self.scratch)?;
+            if self.step.wanted.iter().all(Vec::is_empty) {
+                return gpu.finish();
+            }
+        }
+        for kind in [LOGITS, HIDDEN] {
+            for mut rows in self.step.wanted[kind].chunks(HEAD_ROWS) {
+                let values = &mut self.outputs.values[kind][written[kind]..][..rows.len() * row_lens[kind]];
+                written[kind] += values.len();
+                match (&mut self.gpu, head) {
+                    (Some(gpu), None) => gpu.read_head(rows, kind == LOGITS, values)?,
+                    (Some(gpu), Some(_)) => {
+                        gpu.hand_back(rows, &mut self.scratch)?;
+                        rows = &first_rows[..rows.len()];
+                    }
+                    (None, _) => {}
+                }
+                if let Some(head) = head {
+                    let output = head.run(&mut self.cpu, rows, kind == LOGITS, &mut self.scratch);
+                    self.cpu.read(output, values)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Step {
+    /// Takes the next [`STEP_ROWS`] tokens, of which the first segment has already `read` some. Returns
+    /// how many segments that finishes, and updates `read` for the next one.
+    fn plan(&mut self, segments: &[Segment<'_>], read: &mut usize) -> usize {
+        let Self { tokens, wanted, rows, .. } = self;
         tokens.clear();
+        rows.clear();
         wanted.iter_mut().for_each(Vec::clear);
-        for segment in segments.iter_mut() {
+        for segment in segments {
             let (row, len) = (tokens.len(), segment.tokens.len());
             let taken = *read..len.min(*read + STEP_ROWS - row);
             if taken.is_empty() {
                 break;
             }
             tokens.extend_from_slice(&segment.tokens[taken.clone()]);
+            rows.push(row..tokens.len());
             let (kind, outputs) = segment.output.wanted(len);
             wanted[kind].extend(
                 (outputs.start.max(taken.start)..taken.end).map(|token| (row + token - taken.start) as u32),
             );
-            let State { memory, position, .. } = &mut *segment.state;
-            batch.push(backend::Segment { state: memory, position: *position, rows: row..tokens.len() });
             if taken.end < len {
                 *read = taken.end;
-                break;
+                return rows.len() - 1;
             }
-            (*read, finished) = (0, finished + 1);
+            *read = 0;
         }
-
-        self.cpu.begin(&mut batch)?;
-        self.model.0.network.run_layers(&mut self.cpu, &mut batch, tokens, &mut self.scratch);
-        positions.clear();
-        positions.extend(batch.iter().map(|segment| segment.position + segment.rows.len()));
-        *spare = recycle(batch);
-        for (segment, &position) in segments.iter_mut().zip(&*positions) {
-            segment.state.position = position;
-        }
-        Ok(finished)
+        rows.len()
     }
+}
 
-    /// Appends the last step's wanted rows to the outputs.
-    fn read_outputs(&mut self, written: &mut [usize; 2]) -> Result<()> {
-        let (network, row_lens) = (&self.model.0.network, self.row_lens());
-        for kind in [LOGITS, HIDDEN] {
-            for rows in self.step.wanted[kind].chunks(HEAD_ROWS) {
-                let buffer = match kind {
-                    LOGITS => network.logits(&mut self.cpu, rows, &mut self.scratch),
-                    _ => network.hidden(&mut self.cpu, rows, &mut self.scratch),
-                };
-                let len = rows.len() * row_lens[kind];
-                self.cpu.read(buffer, &mut self.outputs.values[kind][written[kind]..][..len])?;
-                written[kind] += len;
-            }
-        }
-        Ok(())
-    }
+/// Each segment's state, with its `rows` of the step.
+fn states<'a>(
+    segments: &'a mut [Segment<'_>],
+    rows: &'a [Range<usize>],
+) -> impl Iterator<Item = (&'a mut State, Range<usize>)> {
+    segments.iter_mut().map(|segment| &mut *segment.state).zip(rows.iter().cloned())
 }
 
 impl fmt::Debug for Runner {

@@ -4,7 +4,7 @@ use crate::DType;
 use crate::blocks::{RUN, Run, Scale};
 
 /// Writes run `index` of `row`. Runs of a K type share bytes, so `row` must start as zeros.
-pub(super) fn write_run(dtype: DType, run: &Run, row: &mut [u8], index: usize) {
+pub fn write_run(dtype: DType, run: &Run, row: &mut [u8], index: usize) {
     let runs_per_block = dtype.block_len() / RUN;
     let block = &mut row[index / runs_per_block * dtype.block_bytes()..][..dtype.block_bytes()];
     let (part, end) = (index % runs_per_block, block.len());

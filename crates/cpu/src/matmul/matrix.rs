@@ -1,6 +1,6 @@
-//! Packs a file's matrix into panels, and reads single rows back out.
+//! Packs a file's matrix into panels, and reads it back out.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
@@ -8,6 +8,7 @@ use redpoll_core::{
     DType,
     backend::{BackendError, Weights},
     blocks::{RUN, Run, Scale, half_to_single, read_run},
+    quantize::write_run,
 };
 
 use super::layout::{Codes, F16_SCALES, F32_SCALES, Layout, PANEL, QUADS, SUB_SCALES, quantized_types};
@@ -17,12 +18,14 @@ use crate::{
     memory::{Arena, Line, Piece, Shared},
 };
 
-/// Weights in the order that the kernels read them.
+/// Weights in the order that the kernels read them. Clones share them.
+#[derive(Clone)]
 pub struct Matrix {
+    dtype: DType,
     pub(super) layout: Layout,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    lines: Piece,
+    lines: Arc<Piece>,
 }
 
 impl Matrix {
@@ -32,8 +35,8 @@ impl Matrix {
         pool: &mut Pool,
     ) -> Result<Self, BackendError> {
         let Weights { dtype, rows, columns, bytes } = weights;
-        let layout =
-            Layout::of(dtype).ok_or_else(|| BackendError(format!("the CPU has no kernel for {dtype}")))?;
+        let layout = Layout::of(dtype)
+            .ok_or_else(|| BackendError::new(format!("the CPU has no kernel for {dtype}")))?;
         let row_bytes = dtype.bytes_for(columns).expect("rows are whole blocks");
         assert!(rows > 0 && columns > 0 && bytes.len() == rows * row_bytes);
         let (panels, panel_lines) = (rows.div_ceil(PANEL), layout.panel_lines(columns));
@@ -45,7 +48,33 @@ impl Matrix {
             let source = &bytes[panel * PANEL * row_bytes..rows.min((panel + 1) * PANEL) * row_bytes];
             pack_panel(dtype, source, row_bytes, target);
         });
-        Ok(Self { layout, rows, columns, lines })
+        Ok(Self { dtype, layout, rows, columns, lines: Arc::new(lines) })
+    }
+
+    /// Writes the bytes that it was packed from over `bytes`, which must be as many zeros.
+    pub fn unpack(&self, bytes: &mut [u8], pool: &mut Pool) {
+        let row_bytes = self.dtype.bytes_for(self.columns).expect("rows are whole blocks");
+        assert_eq!(bytes.len(), self.rows * row_bytes);
+        let shared = Shared::new(bytes);
+        pool.run(self.panels(), |index| {
+            let (rows, panel) = (self.panel_rows(index), self.panel(index));
+            // SAFETY: each task has its own panel's rows.
+            let target = unsafe { shared.part(rows.start * row_bytes..rows.end * row_bytes) };
+            for (lane, row) in target.chunks_exact_mut(row_bytes).enumerate() {
+                match self.layout {
+                    Layout::F32 => write_lane(cast_slice(panel), lane, row, f32::to_le_bytes),
+                    Layout::F16 | Layout::BF16 => write_lane(cast_slice(panel), lane, row, u16::to_le_bytes),
+                    Layout::Codes(codes) => (0..self.columns / RUN).for_each(|run| {
+                        write_run(
+                            self.dtype,
+                            &unpack_run(codes, &panel[codes.lines(run)..], run, lane),
+                            row,
+                            run,
+                        );
+                    }),
+                }
+            }
+        });
     }
 
     /// The memory that the weights take.
@@ -127,6 +156,15 @@ fn transpose<T, const N: usize>(
             }
         }
     }
+}
+
+fn write_lane<T: Copy, const N: usize>(
+    columns: &[[T; PANEL]],
+    lane: usize,
+    row: &mut [u8],
+    write: impl Fn(T) -> [u8; N],
+) {
+    row.as_chunks_mut().0.iter_mut().zip(columns).for_each(|(bytes, column)| *bytes = write(column[lane]));
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use redpoll_core::{
     backend::{Attention, Backend, CacheShape, Segment},
     blocks::dequantize,
 };
-use redpoll_cpu::{Buffer, Cache, Cpu, State};
+use redpoll_cpu::{Cache, Cpu, State};
 use redpoll_testkit::Rng;
 
 use crate::{
@@ -27,13 +27,13 @@ fn rotations_follow_each_segments_positions() {
         expected
             .extend([f64::cos, f64::sin].into_iter().flat_map(|wave| angles.map(|angle| 1.25 * wave(angle))));
     }
-    Rig::new().check("rotations", &within(2e-7, &expected), |cpu| {
+    Rig::new().check("rotations", &within(2e-7, &expected), |_| {
         let empty = Cache::new(CacheShape { layers: 1, heads: 1, head_size: 10, exact: false });
         let mut states = vec![State::Cache(empty); 3];
         let segments: Vec<_> = (states.iter_mut().zip(places.clone()))
             .map(|(state, (position, rows))| Segment { state, position, rows })
             .collect();
-        output(|out| cpu.rotations(&segments, &Buffer::new(5, &frequencies), 1.25, out))
+        output(|out| redpoll_cpu::rotations(&segments, &frequencies, 1.25, out))
     });
 }
 
@@ -164,7 +164,7 @@ fn cache_of(state: &State) -> &Cache {
 
 fn portable(cache: &Cache, first: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0xff; len * cache.token_bytes()];
-    cache.export(first, &mut bytes);
+    cache.export(0, first, &mut bytes);
     bytes
 }
 
@@ -224,7 +224,7 @@ fn forks_rewinds_and_imports_leave_no_trace() {
 
             // The fork takes the original's tokens back, and keeps stale ones after them in its page.
             let State::Cache(cache) = &mut fork else { unreachable!() };
-            cache.import(fork_at, &portable(cache_of(&state), fork_at, 68 - fork_at)).unwrap();
+            cache.import(0, fork_at, &portable(cache_of(&state), fork_at, 68 - fork_at)).unwrap();
             cache.truncate(68);
             outputs.extend(case.read(cpu, &mut fork, 68..69));
             outputs.extend(case.read(cpu, &mut fork, 69..70));

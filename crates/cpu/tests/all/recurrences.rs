@@ -24,7 +24,7 @@ fn shape(memory: Memory, (heads, size): (usize, usize)) -> RecurrentShape {
 
 fn export(state: &Recurrent, pool: Option<&mut Pool>) -> Vec<f32> {
     let mut flat = vec![f32::NAN; state.shape().flat_len()];
-    state.export(&mut flat, pool);
+    state.export(0, &mut flat, pool);
     flat
 }
 
@@ -38,7 +38,7 @@ fn random_states(rng: &mut Rng, shape: RecurrentShape) -> ([State; 3], [Vec<f64>
     let flats: [_; 3] = array::from_fn(|_| rng.normals(shape.flat_len(), 1.0));
     let import = |flat: &Vec<f32>| {
         let mut state = Recurrent::new(shape).unwrap();
-        state.import(flat, None);
+        state.import(0, flat, None);
         State::Recurrent(state)
     };
     (flats.each_ref().map(import), flats.map(|flat| widen(&flat)))
@@ -74,9 +74,9 @@ fn flat_states_round_trip_and_start_as_in_librwkv() {
             let (mut state, case) = (Recurrent::new(shape).unwrap(), format!("{shape:?}"));
             assert_same_bits(&case, &initial, &export(&state, None));
             let [first, second] = array::from_fn(|_| rng.normals(shape.flat_len(), 1.0));
-            state.import(&first, None);
+            state.import(0, &first, None);
             assert_same_bits(&case, &first, &export(&state, Some(&mut pool)));
-            state.import(&second, Some(&mut pool));
+            state.import(0, &second, Some(&mut pool));
             assert_same_bits(&case, &second, &export(&state, None));
             state.reset();
             assert_same_bits(&case, &initial, &export(&state, None));

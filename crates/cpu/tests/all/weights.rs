@@ -113,3 +113,14 @@ fn write_block(rng: &mut Rng, dtype: DType, fill: Option<u8>, block: &mut [u8]) 
         }
     }
 }
+
+#[test]
+fn a_matrix_unpacks_to_the_bytes_that_it_was_packed_from() {
+    let (mut rng, mut cpu) = (Rng::new(9), Cpu::new(redpoll_cpu::Isa::best(), 2));
+    for dtype in every_dtype() {
+        let stored = Stored::random(&mut rng, dtype, 35, if dtype.is_quantized() { 512 } else { 37 });
+        let mut bytes = vec![0; stored.bytes.len() - 1];
+        stored.upload(&mut cpu).unpack(&mut bytes, cpu.pool());
+        assert!(bytes == stored.bytes[1..], "{dtype}");
+    }
+}

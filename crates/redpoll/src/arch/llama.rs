@@ -3,61 +3,64 @@
 use redpoll_core::backend::{
     self, Activation, Backend, CacheShape, Input, Linear, MAX_ATTENTION_HEAD, Norm, StateShape,
 };
+use redpoll_cpu::Cpu;
 use redpoll_formats::{Error, ErrorKind, LlamaConfig};
 
 use super::{
-    Block, Cost, Entry, Network, Scratch, Step,
+    Block, Entrance, Entry, Scratch, Step,
     loader::{Loaded, Loader},
 };
 
-pub(super) fn load<B: Backend>(
-    loader: &mut Loader<'_, B>,
-    config: &LlamaConfig,
-    exact_cache: bool,
-) -> Loaded<Network<B>> {
-    let &LlamaConfig { vocab, width, hidden, layers, heads, kv_heads, head_size, norm_eps, .. } = config;
+const EMBEDDING: &str = "model.embed_tokens.weight";
+
+pub(super) fn entrance(loader: &mut Loader<'_, Cpu>, config: &LlamaConfig, exact: bool) -> Loaded<Entrance> {
+    let &LlamaConfig { vocab, width, layers, kv_heads, head_size, .. } = config;
     if head_size > MAX_ATTENTION_HEAD {
         let message = format!("head_dim is {head_size}, and at most {MAX_ATTENTION_HEAD} is supported");
         return Err(Error::new(ErrorKind::Unsupported, message).into());
     }
-    let (embedding, head) = if loader.has("lm_head.weight") {
-        let embedding = loader.table("model.embed_tokens.weight", [vocab, width])?;
-        (embedding, Some(loader.head("lm_head.weight", [vocab, width])?))
-    } else {
-        (loader.head("model.embed_tokens.weight", [vocab, width])?, None)
-    };
-    let mut blocks = Vec::<Box<dyn Block<B>>>::new();
-    for layer in 0..layers {
-        let loader = loader.at(format_args!("model.layers.{layer}."));
-        blocks.push(Box::new(Attention {
-            layer,
-            norm: loader.rms_norm("input_layernorm", width, norm_eps)?,
-            query: Affine::load(loader, "self_attn.q_proj", [heads * head_size, width])?,
-            key: Affine::load(loader, "self_attn.k_proj", [kv_heads * head_size, width])?,
-            value: Affine::load(loader, "self_attn.v_proj", [kv_heads * head_size, width])?,
-            output: Affine::load(loader, "self_attn.o_proj", [width, heads * head_size])?,
-        }));
-        blocks.push(Box::new(FeedForward {
-            norm: loader.rms_norm("post_attention_layernorm", width, norm_eps)?,
-            gate: Affine::load(loader, "mlp.gate_proj", [hidden, width])?,
-            up: Affine::load(loader, "mlp.up_proj", [hidden, width])?,
-            down: Affine::load(loader, "mlp.down_proj", [width, hidden])?,
-        }));
-    }
-    Ok(Network {
-        embedding,
-        entry: Entry::Rotations {
-            frequencies: loader.upload(&frequencies(config))?,
-            magnitude: config.rope.magnitude,
-        },
-        blocks,
-        norm: loader.at("").rms_norm("model.norm", width, norm_eps)?,
-        head,
-        state_shape: StateShape::Cache(CacheShape { layers, heads: kv_heads, head_size, exact: exact_cache }),
+    Ok(Entrance {
+        embedding: loader.at("").table(EMBEDDING, [vocab, width])?,
+        entry: Entry::Rotations { frequencies: frequencies(config), magnitude: config.rope.magnitude },
+        state_shape: StateShape::Cache(CacheShape { layers, heads: kv_heads, head_size, exact }),
         tuned_state: None,
-        cost: Cost::default(),
-        fingerprint: 0,
     })
+}
+
+pub(super) fn layer<B: Backend>(
+    loader: &mut Loader<'_, B>,
+    config: &LlamaConfig,
+    layer: usize,
+) -> Loaded<[Box<dyn Block<B>>; 2]> {
+    let &LlamaConfig { width, hidden, heads, kv_heads, head_size, norm_eps, .. } = config;
+    let loader = loader.at(format_args!("model.layers.{layer}."));
+    let attention = Attention {
+        layer,
+        norm: loader.rms_norm("input_layernorm", width, norm_eps)?,
+        query: Affine::load(loader, "self_attn.q_proj", [heads * head_size, width])?,
+        key: Affine::load(loader, "self_attn.k_proj", [kv_heads * head_size, width])?,
+        value: Affine::load(loader, "self_attn.v_proj", [kv_heads * head_size, width])?,
+        output: Affine::load(loader, "self_attn.o_proj", [width, heads * head_size])?,
+    };
+    let feed_forward = FeedForward {
+        norm: loader.rms_norm("post_attention_layernorm", width, norm_eps)?,
+        gate: Affine::load(loader, "mlp.gate_proj", [hidden, width])?,
+        up: Affine::load(loader, "mlp.up_proj", [hidden, width])?,
+        down: Affine::load(loader, "mlp.down_proj", [width, hidden])?,
+    };
+    Ok([Box::new(attention), Box::new(feed_forward)])
+}
+
+/// A model with no head of its own uses the embedding, which may be on the back end already.
+pub(super) fn head<B: Backend>(
+    loader: &mut Loader<'_, B>,
+    config: &LlamaConfig,
+    embedding: Option<B::Matrix>,
+) -> Loaded<(Norm<B>, B::Matrix)> {
+    let (name, present) =
+        if loader.has("lm_head.weight") { ("lm_head.weight", None) } else { (EMBEDDING, embedding) };
+    let matrix = loader.head(name, [config.vocab, config.width], present)?;
+    Ok((loader.rms_norm("model.norm", config.width, config.norm_eps)?, matrix))
 }
 
 /// Radians a position, for each pair of a head's values.

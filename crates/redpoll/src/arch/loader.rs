@@ -1,10 +1,10 @@
 //! Looks tensors up by name, checks their shapes, and copies them to a back end.
 
-use std::{collections::BTreeMap, fmt::Display, path::Path};
+use std::{collections::BTreeMap, fmt::Display, mem, path::Path};
 
 use redpoll_core::backend::{Backend, BackendError, Norm, Weights};
+use redpoll_cpu::{Cpu, Matrix, Pool};
 use redpoll_formats::{Error as FileError, ErrorKind, Tensor, Tensors};
-
 use twox_hash::XxHash3_128;
 
 use crate::{DType, Error};
@@ -12,6 +12,7 @@ use crate::{DType, Error};
 /// A fault of the file stays apart until the caller has added the file's name.
 pub(crate) enum LoadError {
     File(FileError),
+    Backend(BackendError),
     Other(Error),
 }
 
@@ -19,12 +20,22 @@ impl LoadError {
     pub fn in_file(self, path: &Path) -> Error {
         match self {
             Self::File(error) => error.in_file(path).into(),
-            Self::Other(error) => error,
+            other => other.into(),
         }
     }
 }
 
-pub(super) type Loaded<T> = Result<T, LoadError>;
+impl From<LoadError> for Error {
+    fn from(error: LoadError) -> Self {
+        match error {
+            LoadError::File(error) => error.into(),
+            LoadError::Backend(error) => error.into(),
+            LoadError::Other(error) => error,
+        }
+    }
+}
+
+pub(crate) type Loaded<T> = Result<T, LoadError>;
 
 impl From<FileError> for LoadError {
     fn from(error: FileError) -> Self {
@@ -34,7 +45,7 @@ impl From<FileError> for LoadError {
 
 impl From<BackendError> for LoadError {
     fn from(error: BackendError) -> Self {
-        Self::Other(error.into())
+        Self::Backend(error)
     }
 }
 
@@ -49,26 +60,71 @@ pub struct Cost {
     pub float_products: u64,
 }
 
-pub(super) struct Loader<'a, B: Backend> {
+/// What all the loaders of one checkpoint have read.
+#[derive(Default)]
+pub(crate) struct Ledger {
+    /// A hash of each tensor's type and bytes.
+    digests: BTreeMap<String, u128>,
+    pub cost: Cost,
+}
+
+impl Ledger {
+    /// A hash of all the tensors that does not depend on their order. One that was never read is an error.
+    pub fn close(&self, tensors: &Tensors) -> Loaded<u128> {
+        if let Some(name) = tensors.keys().find(|name| !self.digests.contains_key(*name)) {
+            let name: String = name.chars().take(120).collect();
+            let message = format!(
+                "tensor \"{name}\" is not part of this architecture: the model may be an unsupported variant"
+            );
+            return Err(FileError::new(ErrorKind::Unsupported, message).into());
+        }
+        let records = self.digests.iter().flat_map(|(name, digest)| name.bytes().chain(digest.to_le_bytes()));
+        Ok(XxHash3_128::oneshot(&records.collect::<Vec<u8>>()))
+    }
+}
+
+/// Gives a tensor like the first argument, whose bytes come from the matrices that it was loaded into.
+type ReadBack<B> = Box<dyn Fn(&Tensor, &[<B as Backend>::Matrix]) -> Tensor>;
+
+pub(crate) struct Loader<'a, B: Backend> {
     backend: &'a mut B,
     tensors: &'a Tensors,
-    /// Each tensor that has been read, with a hash of its type and bytes.
-    digests: BTreeMap<String, u128>,
+    ledger: &'a mut Ledger,
     /// Goes before every name.
     prefix: String,
-    cost: Cost,
+    read_back: Option<ReadBack<B>>,
+    kept: Tensors,
     /// Whether matrices are only checked, and stand-ins of one value loaded in their place.
     pub skips_matrices: bool,
 }
 
+impl Loader<'_, Cpu> {
+    /// Keeps a handle on each tensor that it loads, which needs neither the file nor a copy of a matrix.
+    pub fn keeping(self) -> Self {
+        let threads = self.backend.threads();
+        let read_back = move |tensor: &Tensor, parts: &[Matrix]| {
+            let (parts, len) = (parts.to_vec(), tensor.byte_len());
+            Tensor::computed(tensor.dtype(), tensor.shape(), move || {
+                let (mut bytes, mut pool) = (vec![0; len], Pool::new(threads));
+                for (part, bytes) in parts.iter().zip(bytes.chunks_mut(len / parts.len())) {
+                    part.unpack(bytes, &mut pool);
+                }
+                Ok(bytes)
+            })
+        };
+        Self { read_back: Some(Box::new(read_back)), ..self }
+    }
+}
+
 impl<'a, B: Backend> Loader<'a, B> {
-    pub fn new(backend: &'a mut B, tensors: &'a Tensors) -> Self {
+    pub fn new(backend: &'a mut B, tensors: &'a Tensors, ledger: &'a mut Ledger) -> Self {
         Self {
             backend,
             tensors,
-            digests: BTreeMap::new(),
+            ledger,
             prefix: String::new(),
-            cost: Cost::default(),
+            read_back: None,
+            kept: Tensors::new(),
             skips_matrices: false,
         }
     }
@@ -79,22 +135,9 @@ impl<'a, B: Backend> Loader<'a, B> {
         self
     }
 
-    /// The cost of the matrices, and a hash of all the tensors that does not depend on their order.
-    pub fn finish(self) -> Loaded<(Cost, u128)> {
-        match self.tensors.keys().find(|name| !self.digests.contains_key(*name)) {
-            None => {
-                let records =
-                    self.digests.iter().flat_map(|(name, digest)| name.bytes().chain(digest.to_le_bytes()));
-                Ok((self.cost, XxHash3_128::oneshot(&records.collect::<Vec<u8>>())))
-            }
-            Some(name) => {
-                let name: String = name.chars().take(120).collect();
-                let message = format!(
-                    "tensor \"{name}\" is not part of this architecture: the model may be an unsupported variant"
-                );
-                Err(FileError::new(ErrorKind::Unsupported, message).into())
-            }
-        }
+    /// The handles that it has kept since the last call.
+    pub fn take_kept(&mut self) -> Tensors {
+        mem::take(&mut self.kept)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -124,20 +167,26 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     pub fn values(&mut self, name: &str, shape: &[usize]) -> Loaded<Vec<f32>> {
         let values = self.shaped(name, shape)?.to_f32()?;
-        self.record(
-            name,
-            DType::F32,
-            &values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>(),
-        );
+        let tensor = Tensor::from_f32(shape, &values);
+        self.record(name, DType::F32, &tensor.bytes()?);
+        if self.read_back.is_some() {
+            self.kept.insert(format!("{}{name}", self.prefix), tensor);
+        }
         Ok(values)
     }
 
     fn record(&mut self, name: &str, dtype: DType, bytes: &[u8]) {
         let digest = XxHash3_128::oneshot(bytes) ^ XxHash3_128::oneshot(dtype.to_string().as_bytes());
-        self.digests.insert(format!("{}{name}", self.prefix), digest);
+        self.ledger.digests.insert(format!("{}{name}", self.prefix), digest);
     }
 
-    pub fn upload(&mut self, values: &[f32]) -> Loaded<B::Vector> {
+    fn keep(&mut self, name: &str, tensor: &Tensor, parts: &[B::Matrix]) {
+        if let Some(read_back) = &self.read_back {
+            self.kept.insert(format!("{}{name}", self.prefix), read_back(tensor, parts));
+        }
+    }
+
+    fn upload(&mut self, values: &[f32]) -> Loaded<B::Vector> {
         Ok(self.backend.vector(values)?)
     }
 
@@ -169,19 +218,22 @@ impl<'a, B: Backend> Loader<'a, B> {
     pub fn matrices<const N: usize>(&mut self, name: &str, shape: &[usize]) -> Loaded<[B::Matrix; N]> {
         let tensor = self.shaped(name, shape)?;
         let products = if tensor.dtype().is_quantized() {
-            &mut self.cost.int_products
+            &mut self.ledger.cost.int_products
         } else {
-            &mut self.cost.float_products
+            &mut self.ledger.cost.float_products
         };
         *products += tensor.count() as u64;
-        self.cost.bytes += tensor.byte_len() as u64;
+        self.ledger.cost.bytes += tensor.byte_len() as u64;
         self.split(name, tensor)
     }
 
-    /// A matrix that only gives logits, and that is the embedding too if the two are tied.
-    pub fn head(&mut self, name: &str, shape: [usize; 2]) -> Loaded<B::Matrix> {
-        self.cost.bytes += self.shaped(name, &shape)?.byte_len() as u64;
-        self.table(name, shape)
+    /// A matrix that only gives logits. It is `present` if the back end has it as the embedding.
+    pub fn head(&mut self, name: &str, shape: [usize; 2], present: Option<B::Matrix>) -> Loaded<B::Matrix> {
+        let tensor = self.shaped(name, &shape)?;
+        self.ledger.cost.bytes += tensor.byte_len() as u64;
+        let Some(matrix) = present else { return self.table(name, shape) };
+        self.keep(name, tensor, std::slice::from_ref(&matrix));
+        Ok(matrix)
     }
 
     /// A matrix whose rows are only looked up.
@@ -200,7 +252,8 @@ impl<'a, B: Backend> Loader<'a, B> {
         let parts = bytes
             .chunks(bytes.len() / N)
             .map(|bytes| self.backend.matrix(Weights { dtype, rows, columns, bytes }));
-        let parts = parts.collect::<Result<_, _>>()?;
+        let parts = parts.collect::<Result<Vec<_>, _>>()?;
+        self.keep(name, tensor, &parts);
         // After the back end, whose threads have brought the pages in.
         self.record(name, dtype, &bytes);
         Ok(array(parts))

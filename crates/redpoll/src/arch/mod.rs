@@ -1,7 +1,7 @@
 //! The networks, each written once over [`Backend`].
 //!
-//! Every network is an embedding, a list of [`Block`]s that add to the residual stream, a norm and
-//! a head.
+//! Every network is an [`Entrance`], then [`Layer`]s that add to the residual stream, then a [`Head`].
+//! Each of those is loaded on its own, so that they can be on different devices.
 
 mod channel_mix;
 mod llama;
@@ -12,36 +12,44 @@ mod rwkv6;
 mod rwkv7;
 
 use redpoll_core::backend::{Backend, Input, Linear, Norm, Segment, Shifted, StateShape};
-use redpoll_formats::{Architecture, Checkpoint, LlamaConfig};
+use redpoll_cpu::{Cpu, Matrix};
+use redpoll_formats::{Architecture, LlamaConfig, Tensors};
 use twox_hash::XxHash3_128;
 
 pub use self::loader::Cost;
-pub(crate) use self::loader::LoadError;
-use self::loader::{Loaded, Loader};
+pub(crate) use self::loader::{Ledger, LoadError, Loaded, Loader};
 
-/// A model's weights on one back end.
-pub(crate) struct Network<B: Backend> {
-    embedding: B::Matrix,
-    entry: Entry<B>,
-    blocks: Vec<Box<dyn Block<B>>>,
-    norm: Norm<B>,
-    /// `None` where the embedding serves as the head.
-    head: Option<B::Matrix>,
+/// The embedding, and what else a step needs before its first layer. It only looks rows up, so it
+/// stays on the CPU.
+pub(crate) struct Entrance {
+    embedding: Matrix,
+    entry: Entry,
     pub state_shape: StateShape,
     /// A flat RWKV state to start from instead of zeros.
     pub tuned_state: Option<Vec<f32>>,
-    pub cost: Cost,
-    /// A hash of the tensors as they were loaded, and of the settings that change results. Saved
-    /// states carry it, so its definition must never change.
-    pub fingerprint: u128,
 }
 
-/// What happens between the embedding and the first block.
-enum Entry<B: Backend> {
+/// What happens between the embedding and the first layer.
+enum Entry {
     /// RWKV normalises the embedding.
-    Norm(Norm<B>),
+    Norm(Norm<Cpu>),
     /// Llama works out each position's rotations, for all its layers.
-    Rotations { frequencies: B::Vector, magnitude: f32 },
+    Rotations { frequencies: Vec<f32>, magnitude: f32 },
+}
+
+/// The half that mixes tokens, then the feed-forward half.
+pub(crate) struct Layer<B: Backend> {
+    blocks: [Box<dyn Block<B>>; 2],
+    /// What it can be loaded from again, if its loader kept that.
+    pub tensors: Tensors,
+}
+
+/// The last norm, and the matrix that gives logits.
+pub(crate) struct Head<B: Backend> {
+    norm: Norm<B>,
+    matrix: B::Matrix,
+    /// What it can be loaded from again, if its loader kept that.
+    pub tensors: Tensors,
 }
 
 /// Half a layer: it reads the residual stream and adds to it.
@@ -75,7 +83,8 @@ impl<B: Backend> Default for Scratch<B> {
     }
 }
 
-fn settings_hash(architecture: &Architecture) -> u128 {
+/// A hash of the settings that change results.
+pub(crate) fn settings_hash(architecture: &Architecture) -> u128 {
     let numbers = match architecture {
         Architecture::Rwkv(config) => vec![config.heads as f32, config.group_norm_eps],
         Architecture::Llama(LlamaConfig { head_size, norm_eps, rope, .. }) => [
@@ -87,69 +96,137 @@ fn settings_hash(architecture: &Architecture) -> u128 {
     XxHash3_128::oneshot(&numbers.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>())
 }
 
-impl<B: Backend> Network<B> {
-    /// Checks every tensor's shape and copies it to `backend`. A tensor left over is an error.
-    pub fn load(backend: &mut B, checkpoint: &Checkpoint, exact_cache: bool) -> Loaded<Self> {
-        Self::load_with(Loader::new(backend, &checkpoint.tensors), checkpoint, exact_cache)
-    }
-
-    /// Fails where [`Network::load`] would for a tensor's name or shape, without reading any matrix.
-    pub fn check(backend: &mut B, checkpoint: &Checkpoint) -> Loaded<()> {
-        let mut loader = Loader::new(backend, &checkpoint.tensors);
-        loader.skips_matrices = true;
-        Self::load_with(loader, checkpoint, false).map(drop)
-    }
-
-    fn load_with(mut loader: Loader<'_, B>, checkpoint: &Checkpoint, exact_cache: bool) -> Loaded<Self> {
-        let network = match &checkpoint.architecture {
-            Architecture::Rwkv(config) => rwkv::load(&mut loader, config)?,
-            Architecture::Llama(config) => llama::load(&mut loader, config, exact_cache)?,
+impl Entrance {
+    pub fn load(
+        loader: &mut Loader<'_, Cpu>,
+        architecture: &Architecture,
+        exact_cache: bool,
+    ) -> Loaded<Self> {
+        let entrance = match architecture {
+            Architecture::Rwkv(config) => rwkv::entrance(loader, config),
+            Architecture::Llama(config) => llama::entrance(loader, config, exact_cache),
         };
-        let (cost, tensors_hash) = loader.finish()?;
-        Ok(Self { cost, fingerprint: tensors_hash ^ settings_hash(&checkpoint.architecture), ..network })
+        loader.take_kept();
+        entrance
     }
 
-    /// Advances the segments' states over `tokens`, and leaves the residual stream in `scratch`.
-    pub fn run_layers(
+    /// Starts the residual stream in `scratch`.
+    pub fn run(
+        &self,
+        cpu: &mut Cpu,
+        segments: &[Segment<'_, Cpu>],
+        tokens: &[u32],
+        scratch: &mut Scratch<Cpu>,
+    ) {
+        match &self.entry {
+            Entry::Norm(norm) => {
+                cpu.embed(&self.embedding, tokens, &mut scratch.entry);
+                cpu.norm(&scratch.entry, norm, &mut scratch.x);
+            }
+            Entry::Rotations { frequencies, magnitude } => {
+                cpu.embed(&self.embedding, tokens, &mut scratch.x);
+                redpoll_cpu::rotations(segments, frequencies, *magnitude, &mut scratch.entry);
+            }
+        }
+    }
+}
+
+impl<B: Backend> Layer<B> {
+    pub fn load(loader: &mut Loader<'_, B>, architecture: &Architecture, index: usize) -> Loaded<Self> {
+        let blocks = match architecture {
+            Architecture::Rwkv(config) => rwkv::layer(loader, config, index)?,
+            Architecture::Llama(config) => llama::layer(loader, config, index)?,
+        };
+        Ok(Self { blocks, tensors: loader.take_kept() })
+    }
+
+    /// Advances its part of the segments' states over `tokens`.
+    pub fn run(
         &self,
         backend: &mut B,
         segments: &mut [Segment<'_, B>],
         tokens: &[u32],
         scratch: &mut Scratch<B>,
     ) {
-        match &self.entry {
-            Entry::Norm(norm) => {
-                backend.embed(&self.embedding, tokens, &mut scratch.entry);
-                backend.norm(&scratch.entry, norm, &mut scratch.x);
-            }
-            Entry::Rotations { frequencies, magnitude } => {
-                backend.embed(&self.embedding, tokens, &mut scratch.x);
-                backend.rotations(segments, frequencies, *magnitude, &mut scratch.entry);
-            }
-        }
         let mut step = Step { segments, tokens };
-        for block in &self.blocks {
-            block.run(backend, &mut step, scratch);
+        self.blocks.iter().for_each(|block| block.run(backend, &mut step, scratch));
+    }
+}
+
+impl Head<Cpu> {
+    /// As [`Head::load`], but a head that is tied to the embedding shares its memory.
+    pub fn load_beside(
+        loader: &mut Loader<'_, Cpu>,
+        architecture: &Architecture,
+        entrance: &Entrance,
+    ) -> Loaded<Self> {
+        Self::load_with(loader, architecture, Some(entrance.embedding.clone()))
+    }
+}
+
+impl<B: Backend> Head<B> {
+    #[cfg(feature = "offload")]
+    pub fn load(loader: &mut Loader<'_, B>, architecture: &Architecture) -> Loaded<Self> {
+        Self::load_with(loader, architecture, None)
+    }
+
+    fn load_with(
+        loader: &mut Loader<'_, B>,
+        architecture: &Architecture,
+        embedding: Option<B::Matrix>,
+    ) -> Loaded<Self> {
+        let (norm, matrix) = match architecture {
+            Architecture::Rwkv(config) => rwkv::head(loader.at(""), config)?,
+            Architecture::Llama(config) => llama::head(loader.at(""), config, embedding)?,
+        };
+        Ok(Self { norm, matrix, tensors: loader.take_kept() })
+    }
+
+    /// The normalised final hidden state of some `rows` of the residual stream, or their logits.
+    pub fn run<'a>(
+        &self,
+        backend: &mut B,
+        rows: &[u32],
+        wants_logits: bool,
+        scratch: &'a mut Scratch<B>,
+    ) -> &'a B::Buffer {
+        let [hidden, logits, ..] = &mut scratch.buffers;
+        backend.gather(&scratch.x, rows, logits);
+        backend.norm(logits, &self.norm, hidden);
+        if !wants_logits {
+            return hidden;
+        }
+        backend.linear(&mut [Linear::store(&self.matrix, Input::Plain(hidden), logits)]);
+        logits
+    }
+}
+
+/// Crossing between devices.
+#[cfg(feature = "offload")]
+impl<B: Backend> Scratch<B> {
+    /// Copies all that later layers read from earlier ones.
+    pub fn take_over(&mut self, backend: &mut B, from: &Scratch<Cpu>) {
+        for (from, to) in [
+            (&from.x, &mut self.x),
+            (&from.entry, &mut self.entry),
+            (&from.first_value, &mut self.first_value),
+        ] {
+            if !from.values().is_empty() {
+                backend.write(from.values(), from.width(), to);
+            }
         }
     }
 
-    /// The normalised final hidden state of some `rows` of the last step.
-    pub fn hidden<'a>(&self, backend: &mut B, rows: &[u32], scratch: &'a mut Scratch<B>) -> &'a B::Buffer {
-        let [hidden, gathered, ..] = &mut scratch.buffers;
-        backend.gather(&scratch.x, rows, gathered);
-        backend.norm(gathered, &self.norm, hidden);
-        hidden
-    }
-
-    /// The logits of some `rows` of the last step.
-    pub fn logits<'a>(&self, backend: &mut B, rows: &[u32], scratch: &'a mut Scratch<B>) -> &'a B::Buffer {
-        self.hidden(backend, rows, scratch);
-        let [hidden, logits, ..] = &mut scratch.buffers;
-        backend.linear(&mut [Linear::store(
-            self.head.as_ref().unwrap_or(&self.embedding),
-            Input::Plain(hidden),
-            logits,
-        )]);
-        logits
+    /// Makes some `rows` of the residual stream the whole of that in `to`.
+    pub fn hand_back(
+        &mut self,
+        backend: &mut B,
+        rows: &[u32],
+        to: &mut Scratch<Cpu>,
+    ) -> Result<(), redpoll_core::backend::BackendError> {
+        let gathered = &mut self.buffers[0];
+        backend.gather(&self.x, rows, gathered);
+        let width = to.x.width();
+        backend.read(gathered, to.x.reshape(rows.len(), width))
     }
 }

@@ -1,10 +1,11 @@
 //! What every version of RWKV shares: the outline, and the projections of the recurrent half.
 
 use redpoll_core::backend::{Backend, Memory, Norm, RecurrentShape, Segment, StateShape, Sublayer};
+use redpoll_cpu::Cpu;
 use redpoll_formats::{RwkvConfig, RwkvVersion};
 
 use super::{
-    Block, Cost, Entry, Network, Scratch,
+    Block, Entrance, Entry, Scratch,
     channel_mix::ChannelMix,
     loader::{Loaded, Loader},
     rwkv4, rwkv6, rwkv7,
@@ -12,39 +13,43 @@ use super::{
 
 const NORM_EPS: f32 = 1e-5;
 
-pub(super) fn load<B: Backend>(loader: &mut Loader<'_, B>, config: &RwkvConfig) -> Loaded<Network<B>> {
+pub(super) fn entrance(loader: &mut Loader<'_, Cpu>, config: &RwkvConfig) -> Loaded<Entrance> {
     let &RwkvConfig { version, vocab, width, layers, heads, .. } = config;
-    // The two largest tensors go first, while there is the most room for their source pages.
-    let embedding = loader.table("emb.weight", [vocab, width])?;
-    let head = Some(loader.head("head.weight", [vocab, width])?);
-    let mut blocks = Vec::<Box<dyn Block<B>>>::new();
-    for layer in 0..layers {
-        let entry = Intake::load(loader, layer, Sublayer::TimeMix, width)?;
-        let projections = Projections::load(loader.at(format_args!("blocks.{layer}.att.")), width)?;
-        blocks.push(match version {
-            RwkvVersion::V4 => Box::new(rwkv4::TimeMix::load(loader, config, entry, projections)?),
-            RwkvVersion::V7 => Box::new(rwkv7::TimeMix::load(loader, config, entry, projections)?),
-            _ => Box::new(rwkv6::TimeMix::load(loader, config, entry, projections)?),
-        });
-        blocks.push(Box::new(ChannelMix::load(loader, config, layer)?));
-    }
     let memory = match version {
         RwkvVersion::V4 => Memory::Sums,
         RwkvVersion::V7 => Memory::ValueByKey,
         _ => Memory::KeyByValue,
     };
     let shape = RecurrentShape { layers, width, heads, memory };
-    Ok(Network {
-        tuned_state: tuned_state(loader, shape)?,
+    Ok(Entrance {
+        embedding: loader.at("").table("emb.weight", [vocab, width])?,
         entry: Entry::Norm(embedding_norm(loader, width)?),
-        norm: loader.at("").layer_norm("ln_out", width, NORM_EPS)?,
         state_shape: StateShape::Recurrent(shape),
-        cost: Cost::default(),
-        fingerprint: 0,
-        embedding,
-        blocks,
-        head,
+        tuned_state: tuned_state(loader, shape)?,
     })
+}
+
+pub(super) fn layer<B: Backend>(
+    loader: &mut Loader<'_, B>,
+    config: &RwkvConfig,
+    layer: usize,
+) -> Loaded<[Box<dyn Block<B>>; 2]> {
+    let intake = Intake::load(loader, layer, Sublayer::TimeMix, config.width)?;
+    let projections = Projections::load(loader.at(format_args!("blocks.{layer}.att.")), config.width)?;
+    let time_mix: Box<dyn Block<B>> = match config.version {
+        RwkvVersion::V4 => Box::new(rwkv4::TimeMix::load(loader, config, intake, projections)?),
+        RwkvVersion::V7 => Box::new(rwkv7::TimeMix::load(loader, config, intake, projections)?),
+        _ => Box::new(rwkv6::TimeMix::load(loader, config, intake, projections)?),
+    };
+    Ok([time_mix, Box::new(ChannelMix::load(loader, config, layer)?)])
+}
+
+pub(super) fn head<B: Backend>(
+    loader: &mut Loader<'_, B>,
+    config: &RwkvConfig,
+) -> Loaded<(Norm<B>, B::Matrix)> {
+    let matrix = loader.head("head.weight", [config.vocab, config.width], None)?;
+    Ok((loader.layer_norm("ln_out", config.width, NORM_EPS)?, matrix))
 }
 
 pub(super) fn embedding_norm<B: Backend>(loader: &mut Loader<'_, B>, width: usize) -> Loaded<Norm<B>> {

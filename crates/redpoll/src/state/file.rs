@@ -40,8 +40,8 @@ impl State {
 
     /// [`State::save`], with `extra` bytes of the caller's under the same checksums.
     pub(crate) fn save_with(&self, path: impl AsRef<Path>, extra: &[u8]) -> Result<()> {
-        let path = path.as_ref();
-        replace(path, |file| write(self, extra, file))
+        let (path, state) = (path.as_ref(), self.on_cpu()?);
+        replace(path, |file| write(&state, extra, file))
             .map_err(|cause| about(path, ErrorKind::Io, format_args!("cannot be written: {cause}")))
     }
 
@@ -88,10 +88,9 @@ fn kind_of(model: &Model) -> u32 {
 pub(super) fn file_bytes(model: &Model, position: usize, extra: usize) -> u128 {
     let (memory, blocks) = match model.0.network.state_shape {
         StateShape::Recurrent(shape) => (shape.flat_len() as u128 * 4, 1),
-        StateShape::Cache(shape) => (
-            position as u128 * redpoll_cpu::Cache::new(shape).token_bytes() as u128,
-            position.div_ceil(BLOCK_TOKENS) as u128,
-        ),
+        StateShape::Cache(shape) => {
+            (position as u128 * shape.token_bytes() as u128, position.div_ceil(BLOCK_TOKENS) as u128)
+        }
     };
     u128::from(HEADER_BYTES) + extra as u128 + memory + (1 + blocks) * u128::from(CHECKSUM_BYTES)
 }
@@ -114,7 +113,7 @@ impl<W: Write> Hashed<W> {
     }
 }
 
-/// Writes a whole state file to `out`.
+/// Writes the whole file of a state that has nothing on a GPU.
 pub(super) fn write(state: &State, extra: &[u8], out: impl Write) -> io::Result<()> {
     let mut out = Hashed { stream: BufWriter::new(out), hash: XxHash3_128::new() };
     out.put(&MAGIC)?;
@@ -127,14 +126,14 @@ pub(super) fn write(state: &State, extra: &[u8], out: impl Write) -> io::Result<
     match &state.memory {
         Memory::Recurrent(recurrent) => {
             let mut flat = vec![0.0; recurrent.shape().flat_len()];
-            recurrent.export(&mut flat, None);
+            recurrent.export(0, &mut flat, None);
             out.put_block(flat.into_iter().map(f32::to_le_bytes).collect::<Vec<_>>().as_flattened())?;
         }
         Memory::Cache(cache) => {
             let mut block = Vec::new();
             for first in (0..state.position).step_by(BLOCK_TOKENS) {
                 block.resize(BLOCK_TOKENS.min(state.position - first) * cache.token_bytes(), 0);
-                cache.export(first, &mut block);
+                cache.export(0, first, &mut block);
                 out.put_block(&block)?;
             }
         }
@@ -228,16 +227,16 @@ impl<'a> StateFile<'a> {
             Memory::Recurrent(recurrent) => {
                 self.block(&mut block, recurrent.shape().flat_len() * 4)?;
                 let flat: Vec<f32> = block.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
-                recurrent.import(&flat, None);
+                recurrent.import(0, &flat, None);
             }
             Memory::Cache(cache) => {
                 for first in (0..len).step_by(BLOCK_TOKENS) {
                     self.block(&mut block, BLOCK_TOKENS.min(self.position - first) * cache.token_bytes())?;
-                    cache.import(first, &block)?;
+                    cache.import(0, first, &block)?;
                 }
             }
         }
-        let mut state = State { model: self.model.clone(), memory, position: self.position };
+        let mut state = State::with(self.model, memory, self.position);
         state.truncate(len);
         Ok(state)
     }

@@ -1,6 +1,7 @@
 //! States that were computed before, found by the tokens that they have read.
 
 use std::{
+    borrow::Cow,
     collections::{HashMap, hash_map},
     fmt,
     path::PathBuf,
@@ -138,7 +139,7 @@ impl PrefixCache {
 
     /// Keeps `state`, which has read exactly `tokens` since the model's initial state.
     pub(crate) fn insert(&mut self, tokens: &[u32], state: &State) {
-        assert!(Arc::ptr_eq(&state.model.0, &self.model.0) && state.position == tokens.len());
+        assert!(state.model.is(&self.model) && state.position == tokens.len());
         let fits = (size_of_val(tokens) + state.bytes()) as u64 <= self.budget;
         if tokens.is_empty() || !fits && self.writer.is_none() {
             return;
@@ -146,7 +147,8 @@ impl PrefixCache {
         if let Some(entry) = self.entries.iter().rfind(|entry| covers(&self.model, &entry.tokens, tokens)) {
             return self.mark_used(&entry.clone());
         }
-        let mut state = state.clone();
+        // Entries take no memory on a GPU. If one has failed, the sequence's next step says so.
+        let Ok(mut state) = state.on_cpu().map(Cow::into_owned) else { return };
         // Sequences that were read side by side each have a copy of what they start with.
         if let Memory::Cache(cache) = &mut state.memory
             && let Some((len, nearest)) = self.best(&self.entries, tokens)

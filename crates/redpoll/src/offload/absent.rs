@@ -1,0 +1,91 @@
+//! The GPU's types in a build without one. No device ever opens, so none of them has a value.
+
+use std::{convert::Infallible, ops::Range};
+
+use redpoll_core::backend::StateShape;
+use redpoll_cpu::{Cpu, State as Memory};
+
+use super::Upload;
+use crate::{
+    Result, State,
+    arch::{Ledger, Loaded, Scratch},
+};
+
+#[derive(Clone)]
+pub(crate) struct Device(Infallible);
+pub(crate) type Offloaded = Device;
+pub(crate) type Resident = Device;
+pub(crate) struct Session(Infallible);
+
+impl Device {
+    pub fn open(_: Option<&str>, _: bool) -> Result<Option<Self>> {
+        Ok(None)
+    }
+
+    pub fn new(device: Device, _: StateShape, _: usize) -> Self {
+        device
+    }
+
+    pub fn device(&self) -> &Device {
+        self
+    }
+
+    pub fn adapter(&self) -> &str {
+        match self.0 {}
+    }
+
+    pub fn measure_bandwidth(&self) -> Result<f64> {
+        match self.0 {}
+    }
+
+    pub fn with(self, _: Upload<'_>, _: &mut Ledger) -> Loaded<Self> {
+        match self.0 {}
+    }
+
+    pub fn upload(weights: &Offloaded, _: &Memory, _: usize) -> Result<Self> {
+        match weights.0 {}
+    }
+
+    pub fn download(&self, _: &mut Memory, _: usize) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub fn export_flat<'a>(&self, _: &'a mut [f32]) -> Result<&'a mut [f32]> {
+        match self.0 {}
+    }
+
+    pub fn serves(&self, _: &Offloaded) -> bool {
+        match self.0 {}
+    }
+}
+
+impl Session {
+    pub fn new(weights: &Offloaded) -> Self {
+        match weights.0 {}
+    }
+
+    pub fn begin<'a>(&mut self, _: impl Iterator<Item = (&'a mut State, Range<usize>)>) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub fn run_layers<'a>(
+        &mut self,
+        _: impl Iterator<Item = (&'a mut State, Range<usize>)>,
+        _: &[u32],
+        _: &Scratch<Cpu>,
+    ) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub fn read_head(&mut self, _: &[u32], _: bool, _: &mut [f32]) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub fn hand_back(&mut self, _: &[u32], _: &mut Scratch<Cpu>) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        match self.0 {}
+    }
+}
