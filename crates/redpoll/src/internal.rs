@@ -1,10 +1,18 @@
 //! For Redpoll's own front ends and tests. Nothing here is covered by the compatibility promise.
 
+pub mod json;
+mod shared;
+mod transcript;
+
 use std::path::Path;
 
 use redpoll_cpu::{Isa, Limits, Tally};
 use redpoll_formats::{Checkpoint, ErrorKind as FileErrorKind};
 
+pub use self::{
+    shared::{SharedScheduler, Stream, StreamEvent},
+    transcript::Transcript,
+};
 use crate::{
     Error, GenerateOptions, LoadOptions, Model, Result, Runner, State, Tokenizer, hub, language::Clues,
 };
@@ -18,6 +26,11 @@ pub fn model_from_checkpoint(checkpoint: Checkpoint, path: &Path, options: &Load
 pub fn tokenizer_of(name: &Path, options: &LoadOptions) -> Result<Tokenizer> {
     let mut checkpoint = Checkpoint::open(&hub::resolve(name, options)?)?;
     Ok(Clues::take(&mut checkpoint, options, Some(hub::fetch_20b)).find()?.tokenizer)
+}
+
+/// The tokenizer of the Pile models, from the hub or its cache.
+pub fn pile_tokenizer() -> Result<Tokenizer> {
+    Tokenizer::open(hub::fetch_20b(&LoadOptions::default())?)
 }
 
 /// Samples exactly as llama2.c does, with its random generator. Of the filters, only top-p applies.
