@@ -1,0 +1,80 @@
+//! The `redpoll` command, as a function: the binary calls it, and so does the Python package's script.
+
+mod batch;
+mod bench;
+mod cache;
+mod chat;
+mod convert;
+mod embed;
+mod info;
+mod input;
+mod model;
+mod output;
+mod perplexity;
+mod progress;
+mod run;
+mod sampling;
+mod text;
+mod tokenize;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+};
+
+use clap::Parser;
+
+/// Runs RWKV and Llama language models.
+#[derive(Parser)]
+#[command(name = "redpoll", version)]
+enum Command {
+    Run(Box<run::Run>),
+    Chat(Box<chat::Chat>),
+    Embed(embed::Embed),
+    Tokenize(tokenize::Tokenize),
+    Info(info::Info),
+    Convert(convert::Convert),
+    Perplexity(perplexity::Perplexity),
+    Bench(bench::Bench),
+}
+
+/// Runs the command line `args`, whose first is the program's name, and returns the exit status.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let status = match Command::try_parse_from(args) {
+        Ok(command) => execute(command),
+        Err(usage) => {
+            let _ = usage.print();
+            usage.exit_code() as u8
+        }
+    };
+    // Only a Rust program flushes this as it exits.
+    let _ = io::stdout().flush();
+    status
+}
+
+fn execute(command: Command) -> u8 {
+    let result = match command {
+        Command::Run(run) => run.run(),
+        Command::Chat(chat) => chat.run(),
+        Command::Embed(embed) => embed.run(),
+        Command::Tokenize(tokenize) => tokenize.run(),
+        Command::Info(info) => info.run(),
+        Command::Convert(convert) => convert.run(),
+        Command::Perplexity(perplexity) => perplexity.run(),
+        Command::Bench(bench) => bench.run(),
+    };
+    match result {
+        Ok(()) => 0,
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            0
+        }
+        Err(error) => {
+            output::note(format!("error: {error:#}"));
+            1
+        }
+    }
+}
