@@ -32,7 +32,10 @@ mod settings;
 mod stream;
 mod tokenizer;
 
-pub use chat::{ChatTemplate, Message, Prompt, ReasoningSplitter, Role, RoleNames, Split, Thinking};
+pub use chat::{
+    CallSyntax, ChatTemplate, Message, Prompt, ReasoningSplitter, Repetition, Role, RoleNames, Split,
+    Thinking, Tool, ToolCall,
+};
 pub use error::{Error, Result};
 pub use settings::{RecommendedSampling, TextSettings};
 pub use stream::TextStream;

@@ -3,8 +3,9 @@
 use std::io;
 
 use minijinja::{Environment, ErrorKind, Value, context};
+use serde_json::{Value as Json, json};
 
-use super::{Message, Thinking, literal, python};
+use super::{Message, Thinking, Tool, literal, python};
 use crate::{Error, Result, Tokenizer, error::one_line};
 
 const NAME: &str = "template";
@@ -35,27 +36,34 @@ impl Jinja {
         Ok(Self(environment))
     }
 
-    /// Renders with the messages [marked](literal::mark).
+    /// Renders with the messages and tools [marked](literal::mark).
     pub fn render(
         &self,
         tokenizer: &Tokenizer,
         messages: &[Message],
+        tools: &[Tool],
         reply: Option<Thinking>,
     ) -> Result<String> {
-        let marked: Vec<String> =
-            messages.iter().map(|turn| literal::mark(tokenizer, &turn.content)).collect();
-        let room = MAX_ADDED_BYTES + 4 * marked.iter().map(String::len).sum::<usize>();
-        let turns = messages
+        let mut bytes = 0;
+        let mut prepare = |json| Value::from_serialize(marked(tokenizer, json, &mut bytes));
+        let turns: Vec<_> = messages
             .iter()
-            .zip(marked)
-            .map(|(turn, content)| context! { role => turn.role.as_str(), content });
+            .enumerate()
+            .map(|(index, message)| prepare(turn(message, &messages[..index])))
+            .collect();
+        let tools: Vec<_> = tools
+            .iter()
+            .map(|tool| prepare(json!({"type": "function", "function": tool.to_json()})))
+            .collect();
+        // A mark adds six bytes.
+        let room = MAX_ADDED_BYTES + 8 * bytes;
         let name = |id: Option<u32>| match id {
             Some(id) => tokenizer.control_name(id).map_or_else(|| tokenizer.decode(&[id]), String::from),
             None => String::new(),
         };
         let variables = context! {
-            messages => turns.collect::<Vec<_>>(),
-            tools => (),
+            messages => turns,
+            tools => (!tools.is_empty()).then_some(tools),
             documents => (),
             add_generation_prompt => reply.is_some(),
             bos_token => name(tokenizer.bos()),
@@ -69,6 +77,40 @@ impl Jinja {
         let template = self.0.get_template(NAME).map_err(describe)?;
         template.render_captured_to(variables, &mut output).map_err(describe)?;
         Ok(String::from_utf8_lossy(&output.bytes).into_owned())
+    }
+}
+
+/// A message in the shape that `transformers` documents.
+fn turn(message: &Message, conversation: &[Message]) -> Json {
+    let mut turn = json!({"role": message.role.as_str(), "content": message.content});
+    if !message.tool_calls.is_empty() {
+        let calls = message.tool_calls.iter();
+        turn["tool_calls"] = calls
+            .map(|call| json!({"id": call.id, "type": "function", "function": call.to_json()}))
+            .collect();
+    }
+    if let Some(id) = &message.tool_call_id {
+        turn["tool_call_id"] = json!(id);
+        let mut calls = conversation.iter().rev().flat_map(|earlier| &earlier.tool_calls);
+        if let Some(call) = calls.find(|call| call.id == *id) {
+            turn["name"] = json!(call.name);
+        }
+    }
+    turn
+}
+
+/// Marks every string in `json`, and adds its size to `bytes`.
+fn marked(tokenizer: &Tokenizer, json: Json, bytes: &mut usize) -> Json {
+    match json {
+        Json::String(text) => {
+            *bytes += text.len();
+            literal::mark(tokenizer, &text).into()
+        }
+        Json::Array(items) => items.into_iter().map(|item| marked(tokenizer, item, bytes)).collect(),
+        Json::Object(entries) => (entries.into_iter())
+            .map(|(key, value)| (literal::mark(tokenizer, &key), marked(tokenizer, value, bytes)))
+            .collect(),
+        scalar => scalar,
     }
 }
 

@@ -2,15 +2,18 @@
 
 mod jinja;
 mod literal;
+mod probe;
 mod python;
 mod reasoning;
 mod rwkv;
+mod tools;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use jinja::Jinja;
 pub use reasoning::{ReasoningSplitter, Split};
 pub use rwkv::RoleNames;
+pub use tools::{CallSyntax, Repetition, Tool, ToolCall};
 
 use crate::{EncodeOptions, Result, Tokenizer};
 
@@ -24,12 +27,14 @@ pub enum Role {
     User,
     /// The model.
     Assistant,
+    /// The result of a [`ToolCall`].
+    Tool,
 }
 
 impl Role {
     /// The role whose [`as_str`](Self::as_str) is `name`.
     pub fn named(name: &str) -> Option<Self> {
-        [Self::System, Self::User, Self::Assistant].into_iter().find(|role| role.as_str() == name)
+        [Self::System, Self::User, Self::Assistant, Self::Tool].into_iter().find(|role| role.as_str() == name)
     }
 
     /// The role's name in chat templates and OpenAI's API.
@@ -38,6 +43,7 @@ impl Role {
             Self::System => "system",
             Self::User => "user",
             Self::Assistant => "assistant",
+            Self::Tool => "tool",
         }
     }
 }
@@ -50,12 +56,16 @@ pub struct Message {
     pub role: Role,
     /// What they say. It is always text: a control token's name in it is not that token.
     pub content: String,
+    /// The calls that follow an assistant's text.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool's turn answers.
+    pub tool_call_id: Option<String>,
 }
 
 impl Message {
     /// A turn by `role`.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into() }
+        Self { role, content: content.into(), tool_calls: Vec::new(), tool_call_id: None }
     }
 
     /// A system turn.
@@ -71,6 +81,23 @@ impl Message {
     /// An earlier answer, without its reasoning.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new(Role::Assistant, content)
+    }
+
+    /// The result of the call with this id.
+    pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
+    }
+
+    /// Adds calls to an assistant's turn.
+    #[must_use]
+    pub fn with_tool_calls(mut self, calls: impl IntoIterator<Item = ToolCall>) -> Self {
+        self.tool_calls.extend(calls);
+        self
+    }
+
+    /// Whether it is a call or a result.
+    pub(crate) fn involves_tools(&self) -> bool {
+        self.role == Role::Tool || !self.tool_calls.is_empty()
     }
 }
 
@@ -101,31 +128,57 @@ pub struct Prompt {
 
 /// How a model expects a conversation to be written. Cheap to clone.
 #[derive(Clone, Debug)]
-pub struct ChatTemplate(Arc<Style>);
+pub struct ChatTemplate {
+    style: Arc<Style>,
+    tools: Arc<[Tool]>,
+}
 
 #[derive(Debug)]
 enum Style {
     Rwkv(RoleNames),
-    Jinja(Box<Jinja>),
+    /// With its own way to write calls, if it has one.
+    Jinja(Box<Jinja>, OnceLock<Option<CallSyntax>>),
 }
 
 impl ChatTemplate {
     /// RWKV's official template.
     pub fn rwkv(names: RoleNames) -> Self {
-        Self(Arc::new(Style::Rwkv(names)))
+        Self::new(Style::Rwkv(names))
     }
 
     /// A model's own template, rendered as `transformers` renders it.
     pub fn jinja(source: &str) -> Result<Self> {
-        Ok(Self(Arc::new(Style::Jinja(Box::new(Jinja::new(source)?)))))
+        Ok(Self::new(Style::Jinja(Box::new(Jinja::new(source)?), OnceLock::new())))
+    }
+
+    fn new(style: Style) -> Self {
+        Self { style: Arc::new(style), tools: Arc::default() }
+    }
+
+    /// The same template, showing these tools to the model.
+    #[must_use]
+    pub fn with_tools(&self, tools: &[Tool]) -> Self {
+        Self { style: self.style.clone(), tools: tools.into() }
+    }
+
+    /// How the model is to write calls.
+    pub fn call_syntax(&self) -> CallSyntax {
+        self.own_call_syntax().cloned().unwrap_or_else(CallSyntax::plain)
+    }
+
+    fn own_call_syntax(&self) -> Option<&CallSyntax> {
+        match &*self.style {
+            Style::Rwkv(_) => None,
+            Style::Jinja(jinja, syntax) => syntax.get_or_init(|| probe::call_syntax(jinja)).as_ref(),
+        }
     }
 
     /// Writes `messages` and opens the assistant's next turn.
     pub fn prompt(&self, tokenizer: &Tokenizer, messages: &[Message], thinking: Thinking) -> Result<Prompt> {
         let (text, tokens) = self.render(tokenizer, messages, Some(thinking))?;
-        let splitter = match *self.0 {
+        let splitter = match *self.style {
             Style::Rwkv(_) => ReasoningSplitter::after_rwkv_prompt(thinking),
-            Style::Jinja(_) => ReasoningSplitter::after_prompt(&text),
+            Style::Jinja(..) => ReasoningSplitter::after_prompt(&text),
         };
         Ok(Prompt { text, tokens, splitter })
     }
@@ -138,9 +191,9 @@ impl ChatTemplate {
 
     /// Text that ends the assistant's turn, besides [`Tokenizer::eos`].
     pub fn stop_strings(&self) -> Vec<String> {
-        match &*self.0 {
+        match &*self.style {
             Style::Rwkv(names) => names.stop_strings(),
-            Style::Jinja(_) => Vec::new(),
+            Style::Jinja(..) => Vec::new(),
         }
     }
 
@@ -150,15 +203,19 @@ impl ChatTemplate {
         messages: &[Message],
         reply: Option<Thinking>,
     ) -> Result<(String, Vec<u32>)> {
-        match &*self.0 {
+        let involves_tools = !self.tools.is_empty() || messages.iter().any(Message::involves_tools);
+        let plain = (involves_tools && self.own_call_syntax().is_none())
+            .then(|| tools::in_plain_form(messages, &self.tools));
+        let (messages, tools) = plain.as_ref().map_or((messages, &*self.tools), |plain| (plain, &[]));
+        match &*self.style {
             Style::Rwkv(names) => {
                 let text = names.render(messages, reply);
                 let options = EncodeOptions { bos: tokenizer.adds_bos(), parse_special: false };
                 let tokens = tokenizer.encode_with(&text, options)?;
                 Ok((text, tokens))
             }
-            Style::Jinja(jinja) => {
-                let (text, literal) = literal::unmark(&jinja.render(tokenizer, messages, reply)?);
+            Style::Jinja(jinja, _) => {
+                let (text, literal) = literal::unmark(&jinja.render(tokenizer, messages, tools, reply)?);
                 let tokens = tokenizer.encode_marked(&text, &literal)?;
                 Ok((text, tokens))
             }

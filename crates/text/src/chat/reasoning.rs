@@ -45,6 +45,9 @@ impl ReasoningSplitter {
     /// The text that closes reasoning. To end it early, make the model read this and push it here too.
     pub const END_OF_REASONING: &str = CLOSE;
 
+    /// The text that opens reasoning.
+    pub const START_OF_REASONING: &str = OPEN;
+
     /// A splitter for which all text is the answer, unchanged: the one for raw prompts.
     pub fn answer_only() -> Self {
         Self { fresh: false, ..Self::new(State::Answer, false) }
@@ -65,6 +68,12 @@ impl ReasoningSplitter {
     fn new(state: State, trims_answer: bool) -> Self {
         let buffer = || String::with_capacity(256);
         Self { state, trims_answer, fresh: true, held: buffer(), reasoning: buffer(), answer: buffer() }
+    }
+
+    /// Also drops the white space at the ends of the answer.
+    #[must_use]
+    pub fn trimming(self) -> Self {
+        Self { trims_answer: true, ..self }
     }
 
     /// Whether the model is reasoning now.

@@ -65,7 +65,7 @@ impl RoleNames {
     fn opening(&self, role: Role) -> String {
         let name = match role {
             Role::System => &self.system,
-            Role::User => &self.user,
+            Role::User | Role::Tool => &self.user,
             Role::Assistant => &self.assistant,
         };
         format!("{name}{}", self.separator)
@@ -73,7 +73,7 @@ impl RoleNames {
 
     pub(super) fn render(&self, messages: &[Message], reply: Option<Thinking>) -> String {
         let mut text = String::new();
-        for Message { role, content } in messages {
+        for Message { role, content, .. } in messages {
             let mut lines: Vec<&str> = content.trim().lines().collect();
             // Blank lines separate turns, so only the model may write them.
             lines.retain(|line| *role == Role::Assistant || !line.is_empty());

@@ -6,3 +6,4 @@ mod gguf;
 mod samples;
 mod stream;
 mod tokenizers;
+mod tools;

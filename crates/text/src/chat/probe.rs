@@ -1,0 +1,70 @@
+//! Learns how a Jinja template writes calls, by having it write some.
+
+use std::ops::Range;
+
+use serde_json::{Deserializer, Map, Value, json};
+
+use super::{CallSyntax, Message, Repetition, Tool, ToolCall, jinja::Jinja};
+use crate::Tokenizer;
+
+const NAMES: [&str; 2] = ["probe_first", "probe_second"];
+/// Mistral's templates take nine letters or digits, and nothing else.
+const IDS: [&str; 2] = ["probe0001", "probe0002"];
+const TEXT: &str = "Probe text.";
+
+/// `None` unless the template shows the tools, a result, and a call as a JSON object that starts with its name.
+pub fn call_syntax(jinja: &Jinja) -> Option<CallSyntax> {
+    let parameters = r#"{"type":"object","properties":{"x":{"type":"integer","description":"X."}}}"#;
+    let (tools, tokenizer) = (NAMES.map(|name| Tool::new(name, "A tool.", parameters)), Tokenizer::bytes());
+    let render = |turns: &[Message]| {
+        jinja.render(&tokenizer, &[&[Message::user("Hi")], turns].concat(), &tools, None).ok()
+    };
+    let calling = |count| {
+        Message::assistant("")
+            .with_tool_calls((0..count).map(|n| ToolCall::new(IDS[n], NAMES[n], r#"{"x":1}"#)))
+    };
+
+    let answer = render(&[Message::assistant(TEXT)])?;
+    let (before, after) = answer.split_once(TEXT)?;
+    if !before.contains(NAMES[1]) || !render(&[calling(1), Message::tool(IDS[0], TEXT)])?.contains(TEXT) {
+        return None;
+    }
+
+    let one = render(&[calling(1)])?;
+    let (call, key) = find_call(&one, NAMES[0])?;
+    let shared = one.chars().zip(before.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+    let opener = one.get(shared..call.start)?.trim();
+    let closer = one[call.end..].trim_end().strip_suffix(after.trim())?.trim();
+
+    let two = render(&[calling(2)]).unwrap_or_default();
+    let spans = find_call(&two, NAMES[0]).zip(find_call(&two, NAMES[1]));
+    let repetition = match spans.and_then(|((first, _), (second, _))| two.get(first.end..second.start)) {
+        Some(between) if squeezed(between) == squeezed(closer) + &squeezed(opener) => Repetition::Whole,
+        Some(between) if between.trim() == "," => Repetition::Separated(",".into()),
+        _ => Repetition::Never,
+    };
+    // Anything long is not a mark around the call, but text that the template has moved.
+    let is_mark = |text: &str| text.len() <= 64 && !text.contains("\"name\"");
+    (is_mark(opener) && is_mark(closer)).then(|| CallSyntax {
+        opener: opener.into(),
+        closer: closer.into(),
+        key,
+        repetition,
+    })
+}
+
+fn squeezed(text: &str) -> String {
+    text.split_whitespace().collect()
+}
+
+/// Where the call to `name` is, and the key of its arguments.
+fn find_call(text: &str, name: &str) -> Option<(Range<usize>, String)> {
+    text.rmatch_indices('{').find_map(|(start, _)| {
+        let mut objects = Deserializer::from_str(&text[start..]).into_iter::<Map<String, Value>>();
+        let mut entries = objects.next()?.ok()?.into_iter();
+        let (first, (key, arguments)) = (entries.next()?, entries.next()?);
+        let is_word = key.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '_');
+        (first == ("name".into(), json!(name)) && arguments == json!({"x": 1}) && is_word)
+            .then(|| (start..start + objects.byte_offset(), key))
+    })
+}
