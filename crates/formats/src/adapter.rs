@@ -37,6 +37,42 @@ const FACTORS: [(&str, &str, Layout); 5] = [
     (".lora_embedding_A", ".lora_embedding_B", Layout::TransposedUpdate),
 ];
 
+/// Each layer's initial state, from a `.pth` or `.st` file, in the orientation of the flat state.
+pub fn read_tuned_state(
+    path: &Path,
+    version: RwkvVersion,
+    layers: usize,
+    shape: [usize; 3],
+) -> Result<Vec<Tensor>> {
+    let read = || {
+        if version == RwkvVersion::V4 {
+            return Err(no_tuned_state());
+        }
+        let (format, mut states) = open_weights(path)?;
+        let dialect = if format == Format::Safetensors { Dialect::WebRwkv } else { Dialect::BlinkDl };
+        dialect.adopt(&mut states, Some(version))?;
+        let mut wanted = Vec::new();
+        for name in (0..layers).map(state_name) {
+            let state = states.take(&name)?;
+            same_shape(&state, &shape).map_err(|error| error.in_tensor(&name))?;
+            wanted.push(state);
+        }
+        match states.keys().next() {
+            Some(name) => Err(error!(Invalid, "it is not a state of this model").in_tensor(name)),
+            None => Ok(wanted),
+        }
+    };
+    read().map_err(|error| error.in_file(path))
+}
+
+fn state_name(layer: usize) -> String {
+    format!("blocks.{layer}.att.time_state")
+}
+
+fn no_tuned_state() -> crate::Error {
+    error!(Unsupported, "only RWKV 5 and later can take a tuned state")
+}
+
 impl Checkpoint {
     /// Adds `B · A · alpha / rank` to each matrix that the adapter at `path` has factors for; its
     /// other tensors replace the model's. `path` is a file, or a PEFT folder. `alpha` defaults to the
@@ -54,32 +90,14 @@ impl Checkpoint {
     /// Takes the initial state of every layer from a `.pth` or `.st` file, in place of any that the
     /// model has. On an error the checkpoint is unchanged.
     pub fn load_state(&mut self, path: &Path) -> Result<()> {
-        let mut states = self.read_states(path).map_err(|error| error.in_file(path))?;
-        self.tensors.append(&mut states);
-        Ok(())
-    }
-
-    fn read_states(&self, path: &Path) -> Result<Tensors> {
-        let config = match &self.architecture {
-            Architecture::Rwkv(config) if config.version != RwkvVersion::V4 => config,
-            _ => return Err(error!(Unsupported, "only RWKV 5 and later can take a tuned state")),
+        let Architecture::Rwkv(config) = &self.architecture else {
+            return Err(no_tuned_state().in_file(path));
         };
-        let (format, mut states) = open_weights(path)?;
-        let dialect = if format == Format::Safetensors { Dialect::WebRwkv } else { Dialect::BlinkDl };
-        dialect.adopt(&mut states, Some(config.version))?;
         let head_size = config.width / config.heads;
-        let mut wanted = Tensors::new();
-        for layer in 0..config.layers {
-            let name = format!("blocks.{layer}.att.time_state");
-            let state = states.take(&name)?;
-            same_shape(&state, &[config.heads, head_size, head_size])
-                .map_err(|error| error.in_tensor(&name))?;
-            wanted.insert(name, state);
-        }
-        match states.keys().next() {
-            Some(name) => Err(error!(Invalid, "it is not a state of this model").in_tensor(name)),
-            None => Ok(wanted),
-        }
+        let states =
+            read_tuned_state(path, config.version, config.layers, [config.heads, head_size, head_size])?;
+        self.tensors.extend(states.into_iter().enumerate().map(|(layer, state)| (state_name(layer), state)));
+        Ok(())
     }
 
     fn with_lora(&self, file: &Path, alpha: Option<f32>) -> Result<Tensors> {

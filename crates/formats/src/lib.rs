@@ -25,6 +25,7 @@ mod tensor;
 mod transform;
 mod transformers;
 
+pub use adapter::read_tuned_state;
 pub use checkpoint::{Checkpoint, Format};
 pub use config::{Architecture, LlamaConfig, Rope, RwkvConfig, RwkvVersion};
 pub use error::{Error, ErrorKind};

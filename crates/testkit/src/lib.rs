@@ -31,4 +31,5 @@ pub use output::Output;
 pub use prerequisites::{downloads_allowed, fixtures, skip, smollm2};
 pub use rng::Rng;
 pub use rwkv::{Rwkv, RwkvSpec, Version};
+pub use safetensors::write as write_safetensors;
 pub use tensor::{Tensor, Tensors};

@@ -33,6 +33,7 @@ pub fn read(path: &Path) -> BTreeMap<String, Entry> {
     table.into_iter().map(entry).collect()
 }
 
+/// Writes named tensors as a safetensors file.
 pub fn write(path: &Path, tensors: &[(&String, &Tensor)]) {
     let (mut table, mut data) = (json!({"__metadata__": {"format": "pt"}}), Vec::new());
     for (name, Tensor { shape, dtype, bytes, .. }) in tensors {
