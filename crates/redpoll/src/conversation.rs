@@ -6,7 +6,7 @@ use std::{fmt, ops::ControlFlow, sync::Arc};
 
 use crate::{
     Completion, Error, ErrorKind, Event, GenerateOptions, Message, Model, Output, Prompt, Request, Result,
-    Role, Runner, Scheduler, Segment, State, generate::Snapshot,
+    Role, Runner, Scheduler, Segment, State, Tool, ToolCall, generate::Snapshot,
 };
 
 /// Turns, and the model's state after them, so that a follow-up reads at most the last reply and the
@@ -38,6 +38,8 @@ pub struct Conversation {
     /// How many of the messages are the opening.
     opening: usize,
     dropped_turns: usize,
+    /// Those that the last request showed, which are part of what the states have read.
+    tools: Vec<Tool>,
     /// What comes before the messages, if not the model's initial state.
     origin: Option<Arc<State>>,
     /// Both of these only save time: a snapshot is used if its tokens start the prompt.
@@ -56,6 +58,7 @@ impl Conversation {
             opening: messages.len(),
             messages,
             dropped_turns: 0,
+            tools: Vec::new(),
             origin: None,
             primed: None,
             recent: Vec::new(),
@@ -81,6 +84,11 @@ impl Conversation {
         &self.messages
     }
 
+    /// Whether it was made with [`raw`](Self::raw).
+    pub fn is_raw(&self) -> bool {
+        self.is_raw
+    }
+
     /// How many turns have been dropped to fit a Llama's context.
     pub fn dropped_turns(&self) -> usize {
         self.dropped_turns
@@ -97,6 +105,18 @@ impl Conversation {
     ) -> Result<Completion> {
         let mut next = self.clone();
         next.push(Message::user(text));
+        next.reply(scheduler, options, on_event).inspect(|_| *self = next)
+    }
+
+    /// As [`say`](Self::say), but with no new turn: for after the results of tools have been
+    /// [pushed](Self::push).
+    pub fn reply(
+        &mut self,
+        scheduler: &mut Scheduler,
+        options: &GenerateOptions,
+        on_event: impl FnMut(Event<'_>) -> ControlFlow<()>,
+    ) -> Result<Completion> {
+        let mut next = self.clone();
         let mut completion = scheduler.run(next.request(options)?, on_event)?;
         next.record(&mut completion);
         *self = next;
@@ -116,6 +136,7 @@ impl Conversation {
     pub fn request(&mut self, options: &GenerateOptions) -> Result<Request> {
         let context = self.model.info().context.unwrap_or(usize::MAX);
         let (mut fitted, mut room) = (self.clone(), options.token_limit(!self.is_raw).min(context / 4));
+        fitted.tools = options.offered_tools().into();
         loop {
             let request = fitted.request_as_it_is(options);
             let is_crowded = match &request {
@@ -130,9 +151,12 @@ impl Conversation {
         }
     }
 
-    /// Adds the reply to its [`request`](Self::request), and takes over the states that came with it.
+    /// Adds the reply to its [`request`](Self::request), and takes over the states that came with it. A call
+    /// that was cut short is left out.
     pub fn record(&mut self, completion: &mut Completion) {
-        self.messages.push(Message::assistant(&completion.text));
+        let is_whole = |call: &&ToolCall| serde_json::from_str::<serde_json::Value>(&call.arguments).is_ok();
+        let calls = completion.tool_calls.iter().filter(is_whole).cloned();
+        self.messages.push(Message::assistant(&completion.text).with_tool_calls(calls));
         let origin = self.origin.as_ref().map(Arc::as_ptr);
         let snapshots: Vec<_> = (completion.snapshots.drain(..))
             .filter(|new| new.state.model.is(&self.model) && new.origin.as_ref().map(Arc::as_ptr) == origin)
@@ -200,7 +224,7 @@ impl Conversation {
         match messages {
             [] => Ok(Vec::new()),
             _ if self.is_raw => language.encode_raw(&joined(messages), self.start_position() == 0),
-            _ => Ok(language.template()?.history(&language.tokenizer.0, messages)?),
+            _ => Ok(language.template()?.with_tools(&self.tools).history(&language.tokenizer.0, messages)?),
         }
     }
 

@@ -1,8 +1,10 @@
 //! Texts as vectors.
 
-use crate::{Error, Output, Prompt, Result, Runner, Segment, runner::STEP_ROWS};
+use std::mem;
 
-/// The texts that are read together. Each needs a state meanwhile.
+use crate::{Error, Model, Output, Prompt, Result, Runner, Segment, State, runner::STEP_ROWS};
+
+/// The most texts that are read together. Each needs a state meanwhile.
 const GROUP: usize = 16;
 
 /// What [`Runner::embed`] makes of a text.
@@ -37,56 +39,91 @@ impl Runner {
         texts: impl IntoIterator<Item = impl Into<Prompt>>,
         pooling: Pooling,
     ) -> Result<Vec<Vec<f32>>> {
-        let info = self.model().info();
-        let len = match pooling {
-            Pooling::State => {
-                info.flat_state_len.ok_or_else(|| Error::invalid("only RWKV has a flat state"))?
+        let mut embedder = Embedder::new(self.model(), texts, pooling)?;
+        loop {
+            if let Some(vectors) = embedder.step(self, STEP_ROWS)? {
+                return Ok(vectors);
             }
-            _ => info.width,
+        }
+    }
+}
+
+/// The work of [`Runner::embed`], in slices that fit between a scheduler's steps.
+#[derive(Debug)]
+pub struct Embedder {
+    model: Model,
+    pooling: Pooling,
+    vector_len: usize,
+    texts: Vec<Vec<u32>>,
+    /// One for each text that has been begun.
+    vectors: Vec<Vec<f32>>,
+    /// The state of the last of those, if it has more to read.
+    unfinished: Option<State>,
+}
+
+impl Embedder {
+    /// Tokenizes and checks the texts.
+    pub fn new(
+        model: &Model,
+        texts: impl IntoIterator<Item = impl Into<Prompt>>,
+        pooling: Pooling,
+    ) -> Result<Self> {
+        let no_state = || Error::invalid("only RWKV has a flat state").about("pooling");
+        let vector_len = match pooling {
+            Pooling::State => model.info().flat_state_len.ok_or_else(no_state)?,
+            _ => model.info().width,
         };
-        let texts = texts.into_iter().map(|text| text.into().tokens(self.model()));
-        let texts = texts.collect::<Result<Vec<_>>>()?;
-        let mut vectors = vec![vec![0.0; len]; texts.len()];
-        for (texts, vectors) in texts.chunks(GROUP).zip(vectors.chunks_mut(GROUP)) {
-            self.embed_group(texts, pooling, vectors)?;
-        }
-        if !vectors.iter().flatten().all(|value| value.is_finite()) {
-            return Err(Error::not_finite());
-        }
-        Ok(vectors)
+        let texts = texts.into_iter().map(|text| text.into().tokens(model)).collect::<Result<_>>()?;
+        Ok(Self { model: model.clone(), pooling, vector_len, texts, vectors: Vec::new(), unfinished: None })
     }
 
-    fn embed_group(&mut self, texts: &[Vec<u32>], pooling: Pooling, vectors: &mut [Vec<f32>]) -> Result<()> {
-        let mut states = texts.iter().map(|_| self.model().new_state()).collect::<Result<Vec<_>>>()?;
-        // A piece of each text at a time, so that the hidden states of a long one are never all in memory.
-        for start in (0..texts.iter().map(Vec::len).max().unwrap_or(0)).step_by(STEP_ROWS) {
-            let (mut segments, mut sums) = (Vec::new(), Vec::new());
-            for ((text, state), vector) in texts.iter().zip(&mut states).zip(&mut *vectors) {
-                let end = text.len().min(start + STEP_ROWS);
-                let output = match pooling {
-                    Pooling::Mean => Output::AllHidden,
-                    Pooling::Last if end == text.len() => Output::LastHidden,
-                    _ => Output::Nothing,
-                };
-                if start < end {
-                    segments.push(Segment::new(state, &text[start..end], output));
-                    sums.push(vector);
-                }
-            }
-            let outputs = self.forward(&mut segments)?;
-            for (index, sum) in sums.into_iter().enumerate() {
-                for row in outputs.get(index).chunks(sum.len()) {
-                    sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
-                }
+    /// The tokens of all its texts.
+    pub fn tokens(&self) -> usize {
+        self.texts.iter().map(Vec::len).sum()
+    }
+
+    /// Reads up to `rows` more tokens, and returns the vectors once none are left. They are the same bits
+    /// however the work is sliced. After that, or after an error, it is spent.
+    pub fn step(&mut self, runner: &mut Runner, rows: usize) -> Result<Option<Vec<Vec<f32>>>> {
+        let first = self.vectors.len() - usize::from(self.unfinished.is_some());
+        let (mut rows, mut pieces) = (rows.max(1), Vec::new());
+        for text in self.texts[first..].iter().take(GROUP) {
+            let state = self.unfinished.take().map_or_else(|| self.model.new_state(), Ok)?;
+            let unread = &text[state.position()..];
+            let tokens = &unread[..unread.len().min(rows)];
+            pieces.push((state, tokens, tokens.len() == unread.len()));
+            rows -= tokens.len();
+            if rows == 0 {
+                break;
             }
         }
-        for (state, vector) in states.iter().zip(vectors) {
-            match pooling {
-                Pooling::State => state.export_flat(vector)?,
-                _ => normalise(vector),
+        let segments = pieces.iter_mut().map(|(state, tokens, ends)| {
+            let output = match self.pooling {
+                Pooling::Mean => Output::AllHidden,
+                Pooling::Last if *ends => Output::LastHidden,
+                _ => Output::Nothing,
+            };
+            Segment::new(state, tokens, output)
+        });
+        let outputs = runner.forward(&mut segments.collect::<Vec<_>>())?;
+
+        self.vectors.resize(first + pieces.len(), vec![0.0; self.vector_len]);
+        for (index, ((state, _, ends), sum)) in pieces.into_iter().zip(&mut self.vectors[first..]).enumerate()
+        {
+            for row in outputs.get(index).chunks(sum.len()) {
+                sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+            }
+            match self.pooling {
+                _ if !ends => self.unfinished = Some(state),
+                Pooling::State => state.export_flat(sum)?,
+                _ => normalise(sum),
+            }
+            if !sum.iter().all(|value| value.is_finite()) {
+                return Err(Error::not_finite());
             }
         }
-        Ok(())
+        let is_done = self.unfinished.is_none() && self.vectors.len() == self.texts.len();
+        Ok(is_done.then(|| mem::take(&mut self.vectors)))
     }
 }
 

@@ -11,6 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    field: Option<&'static str>,
     pub(crate) file_kind: Option<redpoll_formats::ErrorKind>,
 }
 
@@ -38,7 +39,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), file_kind: None }
+        Self { kind, message: message.into(), field: None, file_kind: None }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -50,6 +51,17 @@ impl Error {
             ErrorKind::BadFile,
             "the model's output is NaN or infinite: its weights or state are damaged",
         )
+    }
+
+    /// Blames a part of a request.
+    pub(crate) fn about(self, field: &'static str) -> Self {
+        Self { field: Some(field), ..self }
+    }
+
+    /// The part of a request that is at fault, if one is: `prompt`, `messages`, `negative_prompt`,
+    /// `tools`, or the name of a method of [`GenerateOptions`](crate::GenerateOptions).
+    pub fn field(&self) -> Option<&str> {
+        self.field
     }
 
     /// The class of the error.
@@ -67,7 +79,7 @@ impl From<redpoll_formats::Error> for Error {
             File::Cancelled => ErrorKind::Cancelled,
             _ => ErrorKind::BadFile,
         };
-        Self { kind, message: error.to_string(), file_kind: Some(error.kind()) }
+        Self { kind, message: error.to_string(), field: None, file_kind: Some(error.kind()) }
     }
 }
 

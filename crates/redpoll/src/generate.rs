@@ -2,17 +2,20 @@
 //! once, and each comes back as [`Event`]s that end in a [`Completion`].
 
 mod events;
+mod gate;
+mod guide;
 mod lane;
 mod options;
 mod reply;
 mod request;
+mod scanner;
 mod scheduler;
 mod sequence;
 
 pub(crate) use self::lane::Snapshot;
 pub use self::{
     events::{Completion, Event, FinishReason, Logprobs, Token},
-    options::GenerateOptions,
+    options::{GenerateOptions, ToolChoice},
     request::{Prompt, Request},
     scheduler::{RequestId, Scheduler},
 };

@@ -78,6 +78,7 @@ pub fn tally<T>(runner: &mut Runner, work: impl FnOnce(&mut Runner) -> T) -> (T,
 pub use crate::{
     arch::Cost,
     convert::{Converted, convert},
+    embedding::Embedder,
     offload::{Adapter, adapters, gpu_layers_from_environment, parse_gpu_layers},
     perplexity::{Comparison, Judgement, judge},
 };

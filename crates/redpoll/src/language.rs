@@ -1,11 +1,14 @@
 //! Finds a model's tokenizer and chat template.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
 use redpoll_formats::{Architecture, Checkpoint, Metadata, Value};
 use redpoll_text::{ChatTemplate, EncodeOptions, GgufVocabulary, TextSettings, Tokenizer as Tables};
 
-use crate::{Error, ErrorKind, LoadOptions, Result, Tokenizer};
+use crate::{Error, ErrorKind, LoadOptions, Result, Tokenizer, grammar::Compiler};
 
 /// The vocabulary of the Pile models, and the sizes that it has been padded to.
 const PILE_SIZES: [usize; 3] = [50_277, 50_304, 50_432];
@@ -32,6 +35,8 @@ pub(crate) struct Language {
     pub template: Option<Result<ChatTemplate>>,
     /// The model's ids that stand for nothing.
     pub unused_ids: Vec<u32>,
+    vocab_size: usize,
+    compiler: OnceLock<Result<Arc<Compiler>>>,
 }
 
 impl Language {
@@ -40,6 +45,15 @@ impl Language {
             Some(template) => template.as_ref().map_err(Error::clone),
             None => Err(Error::invalid("the model has no chat template: give it raw text, or role names")),
         }
+    }
+
+    /// It sorts the whole vocabulary into a trie, so it is made when a request first needs it.
+    pub fn compiler(&self) -> Result<Arc<Compiler>> {
+        let build = || {
+            let syntax = self.template().ok().map(ChatTemplate::call_syntax);
+            Compiler::new(&self.tokenizer.0, self.vocab_size, syntax.as_ref()).map(Arc::new)
+        };
+        self.compiler.get_or_init(build).clone()
     }
 
     /// Text in which control tokens can be named. If it `starts` a sequence, it gets any BOS that it needs.
@@ -86,7 +100,14 @@ impl Clues {
             (names, _) => Some(Ok(ChatTemplate::rwkv(names.clone().unwrap_or_default()))),
         };
         let unused_ids = tables.unused_ids(self.vocab_size);
-        Ok(Language { tokenizer: Tokenizer(tables), settings, template, unused_ids })
+        Ok(Language {
+            tokenizer: Tokenizer(tables),
+            settings,
+            template,
+            unused_ids,
+            vocab_size: self.vocab_size,
+            compiler: OnceLock::new(),
+        })
     }
 
     fn checked(&self, tables: Tables, name: impl std::fmt::Display) -> Result<Tables> {

@@ -27,6 +27,7 @@ mod convert;
 mod embedding;
 mod error;
 mod generate;
+mod grammar;
 mod hub;
 #[doc(hidden)]
 pub mod internal;
@@ -47,12 +48,13 @@ pub use embedding::Pooling;
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{
     Completion, Event, FinishReason, GenerateOptions, Logprobs, Prompt, Request, RequestId, Scheduler, Token,
+    ToolChoice,
 };
 pub use model::{Model, ModelInfo};
 pub use options::LoadOptions;
 pub use redpoll_core::DType;
 pub use redpoll_hub::{Progress as DownloadProgress, Stage as DownloadStage};
-pub use redpoll_text::{Message, Role, RoleNames};
+pub use redpoll_text::{Message, Role, RoleNames, Tool, ToolCall};
 pub use runner::{Output, Outputs, Runner, Segment};
 pub use state::{CacheOptions, State};
 pub use tokenizer::Tokenizer;

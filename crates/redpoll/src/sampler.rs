@@ -75,17 +75,41 @@ impl Sampler {
         self.counts.reserve(&self.penalties, tokens);
     }
 
-    /// Picks the token that follows `history`, which has the prompt too. It changes the logits.
-    pub fn sample(&mut self, logits: &mut Logits, history: &[u32]) -> Result<u32> {
+    /// Its random generator.
+    pub fn random(&mut self) -> &mut Random {
+        &mut self.random
+    }
+
+    /// Picks the token that follows `history`, which has the prompt too. It changes the logits. A token
+    /// that `admits` turns down is banned, and another is picked.
+    pub fn sample(
+        &mut self,
+        logits: &mut Logits,
+        history: &[u32],
+        mut admits: impl FnMut(u32) -> bool,
+    ) -> Result<u32> {
         self.penalties.apply(&mut logits.values, history, &self.counts, &mut logits.candidates);
         for &(token, bias) in &self.biases {
             logits.values[token as usize] += bias;
         }
+        loop {
+            let token = self.pick(logits)?;
+            if admits(token) {
+                self.counts.add(&self.penalties, token);
+                return Ok(token);
+            }
+            logits.ban(token);
+        }
+    }
+
+    fn pick(&mut self, logits: &mut Logits) -> Result<u32> {
         let max = dense::max(&logits.values);
         if !max.is_finite() {
-            return Err(Error::invalid("the bans, biases and penalties leave no token to choose"));
+            return Err(
+                Error::invalid("the bans, biases and penalties leave no token to choose").about("logit_bias")
+            );
         }
-        let token = match &self.draw {
+        Ok(match &self.draw {
             Draw::Greedy => logits.values.iter().position(|&logit| logit == max).unwrap_or(0) as u32,
             Draw::Weighted(steps) => {
                 logits.filter(steps, max);
@@ -94,9 +118,7 @@ impl Sampler {
             &Draw::Llama2c { temperature, top_p } => {
                 llama2c::draw(logits, max, temperature, top_p, self.random.next() as f32)
             }
-        };
-        self.counts.add(&self.penalties, token);
-        Ok(token)
+        })
     }
 }
 
@@ -123,6 +145,19 @@ impl Logits {
 
     pub fn values(&self) -> &[f32] {
         &self.values
+    }
+
+    pub fn ban(&mut self, token: u32) {
+        self.values[token as usize] = f32::NEG_INFINITY;
+    }
+
+    /// Bans every token whose bit is clear in `mask`, which has 32 in each word, the lowest first.
+    pub fn keep_only(&mut self, mask: &[u32]) {
+        for (values, word) in self.values.chunks_mut(32).zip(mask) {
+            for (bit, value) in values.iter_mut().enumerate() {
+                *value = if word >> bit & 1 == 1 { *value } else { f32::NEG_INFINITY };
+            }
+        }
     }
 
     /// What to subtract from a logit to make it a log-probability.

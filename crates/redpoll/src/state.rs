@@ -5,6 +5,7 @@ mod folder;
 mod prefix;
 #[cfg(test)]
 mod tests;
+mod tuned;
 mod writer;
 
 use std::{borrow::Cow, fmt};

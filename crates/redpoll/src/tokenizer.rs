@@ -41,6 +41,11 @@ impl Tokenizer {
         self.0.token_bytes(token)
     }
 
+    /// The name of a control token, such as `<|im_end|>`.
+    pub fn control_name(&self, token: u32) -> Option<&str> {
+        self.0.control_name(token)
+    }
+
     /// The token that starts a text.
     pub fn bos(&self) -> Option<u32> {
         self.0.bos()

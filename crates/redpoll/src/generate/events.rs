@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::Snapshot;
-use crate::Result;
+use crate::{Result, ToolCall, sampler::Logits};
 
 /// Something that a step did for one request.
 #[derive(Debug)]
@@ -17,12 +17,32 @@ pub enum Event<'a> {
         /// Tokens of the prompt.
         total: usize,
     },
+    /// [`Completion::prompt_logprobs`], if it was asked for: once, before the first token.
+    PromptLogprobs(&'a [Logprobs]),
     /// A token was generated. Its text may come later, or never if it is part of a stop string.
     Token(Token<'a>),
     /// Whole characters of the reasoning. The pieces join to [`Completion::reasoning`].
     Reasoning(&'a str),
     /// Whole characters of the answer. The pieces join to [`Completion::text`].
     Text(&'a str),
+    /// The model has begun a call. Its arguments follow.
+    #[non_exhaustive]
+    ToolCall {
+        /// Its place in [`Completion::tool_calls`].
+        index: usize,
+        /// Nine letters and digits.
+        id: &'a str,
+        /// The tool's name.
+        name: &'a str,
+    },
+    /// Whole characters of a call's arguments. The pieces join to [`ToolCall::arguments`].
+    #[non_exhaustive]
+    ToolArguments {
+        /// The call's place in [`Completion::tool_calls`].
+        index: usize,
+        /// More JSON text.
+        piece: &'a str,
+    },
     /// Every request's last event.
     Finished(Result<Box<Completion>>),
 }
@@ -40,14 +60,22 @@ pub struct Token<'a> {
 }
 
 /// Natural logarithms of the model's probabilities for one position: after guidance, but before any
-/// penalty, bias, filter or temperature.
+/// schema, penalty, bias, filter or temperature.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Logprobs {
-    /// That of the generated token.
+    /// That of the token which was generated, or which the prompt has there.
     pub chosen: f32,
     /// The likeliest tokens and theirs, the likeliest first.
     pub top: Vec<(u32, f32)>,
+}
+
+impl Logprobs {
+    pub(super) fn of(token: u32, alternatives: usize, logits: &mut Logits) -> Self {
+        let log_sum = logits.log_sum();
+        let top = logits.highest(alternatives).map(|(token, logit)| (token, logit - log_sum)).collect();
+        Self { chosen: logits.values()[token as usize] - log_sum, top }
+    }
 }
 
 /// Why generation ended.
@@ -60,15 +88,18 @@ pub enum FinishReason {
     Length,
     /// The caller cancelled it.
     Cancelled,
+    /// The model ended its turn with calls, all of them whole.
+    ToolCalls,
 }
 
 impl FinishReason {
-    /// `stop`, `length` or `cancelled`.
+    /// `stop`, `length`, `cancelled` or `tool_calls`.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Stop => "stop",
             Self::Length => "length",
             Self::Cancelled => "cancelled",
+            Self::ToolCalls => "tool_calls",
         }
     }
 }
@@ -81,10 +112,15 @@ pub struct Completion {
     pub text: String,
     /// What the model wrote between `<think>` and `</think>`, in a reply to messages.
     pub reasoning: String,
+    /// The calls that follow the text. Unless it ended with [`FinishReason::ToolCalls`], the last may be cut short.
+    pub tool_calls: Vec<ToolCall>,
     /// Every generated token, those that ended the text included.
     pub tokens: Vec<u32>,
     /// One for each token, if [`logprobs`](crate::GenerateOptions::logprobs) was set.
     pub logprobs: Vec<Logprobs>,
+    /// One for each token of the prompt but the first, if
+    /// [`prompt_logprobs`](crate::GenerateOptions::prompt_logprobs) was set.
+    pub prompt_logprobs: Vec<Logprobs>,
     /// Why it ended.
     pub finish_reason: FinishReason,
     /// Tokens of the prompt.

@@ -26,22 +26,40 @@ pub(super) struct Lane {
     pub rows: usize,
     /// For a conversation: its states at the prompt's last mark, and at the end.
     pub snapshots: Option<Vec<Arc<Snapshot>>>,
+    /// Others wait for its state before the last token, so it must stop there.
+    pub is_awaited: bool,
+    is_scored: bool,
+    uses_cache: bool,
     origin: Option<Arc<State>>,
     /// Where its state is worth keeping, in falling order. No step reads across one.
     marks: Vec<usize>,
 }
 
+/// Where a lane begins, and what is wanted of it.
+#[derive(Default)]
+pub(super) struct Setup {
+    /// The state before the prompt, if not the model's initial one.
+    pub origin: Option<Arc<State>>,
+    /// A state that has read the first tokens after that.
+    pub start: Option<Arc<Snapshot>>,
+    pub keeps_snapshots: bool,
+    /// The logits after every token of the prompt are needed.
+    pub is_scored: bool,
+}
+
 impl Lane {
-    /// Goes on from `start` or from the cache, whichever has read more.
+    /// Goes on from the setup's start or from the cache, whichever has read more.
     pub fn new(
         model: &Model,
         prompt: Encoded,
-        start: Option<&Snapshot>,
-        keeps_snapshots: bool,
+        setup: Setup,
         cache: Option<&mut PrefixCache>,
     ) -> Result<Self> {
-        let origin = start.and_then(|start| start.origin.clone());
-        let (cache, last_mark) = (cache.filter(|_| origin.is_none()), prompt.shared_tokens().len());
+        let Setup { origin, start, keeps_snapshots, is_scored } = setup;
+        // The cache takes a state's position for the number of tokens that it has read. And no other
+        // request starts from a conversation's origin.
+        let uses_cache = origin.as_ref().is_none_or(|origin| origin.position() == 0 && !keeps_snapshots);
+        let (cache, last_mark) = (cache.filter(|_| uses_cache), prompt.shared_tokens().len());
         let Encoded { tokens, mut marks, .. } = prompt;
         // A Llama's last entry in the cache serves all its prefixes, but RWKV's state cannot be cut back.
         if cache.is_some() && model.info().context.is_none() {
@@ -52,18 +70,31 @@ impl Lane {
 
         // A conversation wants the state at the last mark, so a hit must not pass it.
         let wanted = if keeps_snapshots { &tokens[..=last_mark] } else { &tokens };
-        let known = start.map_or(0, |start| start.tokens.len());
-        let hit = cache.and_then(|cache| cache.longest_prefix(wanted)).filter(|hit| hit.position() > known);
-        let (read, state) = match (hit, start) {
-            (Some(hit), _) => (hit.position(), hit),
-            (None, Some(start)) => (known, start.state.clone()),
-            (None, None) => (0, model.new_state()?),
+        let known = start.as_ref().map_or(0, |start| start.tokens.len());
+        let hit = cache
+            .filter(|_| !is_scored)
+            .and_then(|cache| cache.longest_prefix_after(origin.as_ref(), wanted));
+        let (read, state) = match (hit.filter(|hit| hit.position() > known), start, &origin) {
+            (Some(hit), ..) => (hit.position(), hit),
+            (None, Some(start), _) => (known, start.state.clone()),
+            (None, None, Some(origin)) => (0, State::clone(origin)),
+            (None, None, None) => (0, model.new_state()?),
         };
         marks.retain(|&mark| mark > read);
         marks.sort_unstable_by(|a, b| b.cmp(a));
         marks.dedup();
-        let mut lane =
-            Self { tokens, state, read, rows: 0, snapshots: keeps_snapshots.then(Vec::new), origin, marks };
+        let mut lane = Self {
+            tokens,
+            state,
+            read,
+            rows: 0,
+            snapshots: keeps_snapshots.then(Vec::new),
+            is_awaited: false,
+            is_scored,
+            uses_cache,
+            origin,
+            marks,
+        };
         lane.keep(None);
         Ok(lane)
     }
@@ -74,11 +105,28 @@ impl Lane {
 
     /// The most tokens that it can read in one step.
     pub fn run(&self) -> usize {
-        self.marks.last().map_or(self.unread(), |mark| mark - self.read)
+        let most = if self.is_awaited { self.unread() - 1 } else { self.unread() };
+        self.marks.last().map_or(most, |mark| most.min(mark - self.read))
+    }
+
+    /// Whether its tokens, and the state before them, are these.
+    pub fn reads(&self, origin: &Option<Arc<State>>, tokens: &[u32]) -> bool {
+        self.origin.as_ref().map(Arc::as_ptr) == origin.as_ref().map(Arc::as_ptr) && self.tokens == tokens
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        let (origin, state) = (self.origin.clone(), self.state.clone());
+        Arc::new(Snapshot { origin, tokens: self.tokens[..self.read].into(), state })
     }
 
     pub fn segment(&mut self) -> Segment<'_> {
-        let output = if self.rows == self.unread() { Output::LastLogits } else { Output::Nothing };
+        let output = if self.is_scored {
+            Output::AllLogits
+        } else if self.rows == self.unread() {
+            Output::LastLogits
+        } else {
+            Output::Nothing
+        };
         Segment::new(&mut self.state, &self.tokens[self.read..][..self.rows], output)
     }
 
@@ -92,13 +140,12 @@ impl Lane {
 
     /// Gives the state to the cache, and from the last mark on to the conversation.
     pub fn keep(&mut self, cache: Option<&mut PrefixCache>) {
-        let tokens = &self.tokens[..self.read];
-        if let Some(cache) = cache.filter(|_| self.origin.is_none()) {
-            cache.insert(tokens, &self.state);
+        if let Some(cache) = cache.filter(|_| self.uses_cache) {
+            cache.insert_after(self.origin.as_ref(), &self.tokens[..self.read], &self.state);
         }
-        if let Some(snapshots) = self.snapshots.as_mut().filter(|_| self.marks.is_empty()) {
-            let (origin, state) = (self.origin.clone(), self.state.clone());
-            snapshots.push(Arc::new(Snapshot { origin, tokens: tokens.into(), state }));
+        if self.snapshots.is_some() && self.marks.is_empty() {
+            let snapshot = self.snapshot();
+            self.snapshots.get_or_insert_default().push(snapshot);
         }
     }
 }

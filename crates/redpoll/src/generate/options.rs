@@ -3,12 +3,13 @@
 use std::{
     hash::{BuildHasher, RandomState},
     ops::RangeInclusive,
+    sync::Arc,
 };
 
 use redpoll_text::{RecommendedSampling, Thinking};
 
 use crate::{
-    Error, ModelInfo, Prompt, Result,
+    Error, ModelInfo, Prompt, Result, State, Tool,
     language::Language,
     sampler::{Draw, Penalties, Random, Sampler, Step},
 };
@@ -16,7 +17,7 @@ use crate::{
 /// Settings for one [`Request`](crate::Request). What is not set comes from the model's recommended
 /// settings, and passing `None` changes nothing. Values are checked when the request is made.
 ///
-/// A token is chosen in this order: guidance, the penalties, biases and bans, and then
+/// A token is chosen in this order: guidance, a schema or call, the penalties, biases and bans, and then
 ///
 /// - for RWKV: top-p, top-k, min-p, typical-p, temperature;
 /// - for Llama: temperature, top-k, top-p, min-p, typical-p.
@@ -46,7 +47,28 @@ pub struct GenerateOptions {
     pub(super) stops: Vec<String>,
     pub(super) stop_tokens: Vec<u32>,
     pub(super) guidance: Option<(f32, Prompt)>,
+    pub(super) prompt_logprobs: Option<usize>,
+    pub(super) schema: Option<String>,
+    pub(super) tools: Vec<Tool>,
+    pub(super) tool_choice: Option<ToolChoice>,
+    pub(super) parallel_tool_calls: Option<bool>,
+    pub(super) initial_state: Option<Arc<State>>,
     pub(crate) as_llama2c: bool,
+}
+
+/// Whether the model calls a [tool](GenerateOptions::tool).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// It decides.
+    #[default]
+    Auto,
+    /// It is not shown the tools, and answers in text.
+    None,
+    /// It calls at least one.
+    Required,
+    /// It calls this one, once.
+    Named(String),
 }
 
 macro_rules! setters {
@@ -91,6 +113,47 @@ impl GenerateOptions {
         thinking_budget: usize,
         /// Reports each token's log-probability, with this many of the likeliest alternatives (up to 256).
         logprobs: usize,
+        /// Reports the log-probability of each token of the prompt, with this many alternatives (up to
+        /// 256). The whole prompt is read, whatever a cache holds.
+        prompt_logprobs: usize,
+        /// Whether the model may, must or must not call a tool.
+        tool_choice: ToolChoice,
+        /// Whether one reply may hold several calls, as it may by default.
+        parallel_tool_calls: bool,
+    }
+
+    /// Makes the answer JSON that is valid under this JSON Schema, unless it is cut short by the token
+    /// limit or a cancellation. Stop strings and stop tokens do not end it. A schema that cannot be
+    /// enforced is refused.
+    ///
+    /// ```
+    /// # let file = redpoll_testkit::RwkvSpec::new(redpoll_testkit::Version::V7).build().file();
+    /// # let model = redpoll::Model::open(&file, &Default::default())?;
+    /// let options = redpoll::GenerateOptions::default().json_schema(r#"{"type": "boolean"}"#);
+    /// let answer = model.generate(redpoll::Message::user("Is a redpoll a finch?"), &options)?;
+    /// assert!(answer.text == "true" || answer.text == "false");
+    /// # Ok::<(), redpoll::Error>(())
+    /// ```
+    pub fn json_schema(self, schema: impl Into<String>) -> Self {
+        Self { schema: Some(schema.into()), ..self }
+    }
+
+    /// Makes the answer any JSON object.
+    pub fn json_object(self) -> Self {
+        self.json_schema(r#"{"type": "object"}"#)
+    }
+
+    /// Also offers this tool, in a reply to messages. A call always names an offered tool, and its
+    /// arguments are valid under that tool's schema.
+    pub fn tool(mut self, tool: Tool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Reads the prompt after this state, such as one from [`State::load_tuned`]. Requests share
+    /// entries in a scheduler's cache if they were given the same `Arc`, of a state at position 0.
+    pub fn initial_state(self, state: impl Into<Arc<State>>) -> Self {
+        Self { initial_state: Some(state.into()), ..self }
     }
 
     /// Adds `bias` to a token's logit.
@@ -131,18 +194,24 @@ impl GenerateOptions {
         }
     }
 
+    /// The tools that the model is shown.
+    pub(crate) fn offered_tools(&self) -> &[Tool] {
+        if self.tool_choice == Some(ToolChoice::None) { &[] } else { &self.tools }
+    }
+
     pub(crate) fn token_limit(&self, is_chat: bool) -> usize {
         self.max_tokens.unwrap_or(if is_chat { 4096 } else { 512 })
     }
 
     /// Checks every number.
     pub(super) fn check(&self, vocab_size: usize) -> Result<()> {
-        let within = |name: &str, value: Option<f32>, range: RangeInclusive<f32>| match value {
+        let within = |name: &'static str, value: Option<f32>, range: RangeInclusive<f32>| match value {
             Some(value) if !range.contains(&value) => Err(Error::invalid(format!(
                 "{name} must be from {} to {}, not {value}",
                 range.start(),
                 range.end()
-            ))),
+            ))
+            .about(name)),
             _ => Ok(()),
         };
         within("temperature", self.temperature, 0.0..=1000.0)?;
@@ -154,12 +223,16 @@ impl GenerateOptions {
         within("frequency_penalty", self.frequency_penalty, -100.0..=100.0)?;
         within("penalty_decay", self.penalty_decay, 0.0..=1.0)?;
         within("logprobs", self.logprobs.map(|count| count as f32), 0.0..=256.0)?;
-        within("the guidance scale", self.guidance.as_ref().map(|(scale, _)| *scale), -100.0..=100.0)?;
+        within("prompt_logprobs", self.prompt_logprobs.map(|count| count as f32), 0.0..=256.0)?;
+        within("the guidance scale", self.guidance.as_ref().map(|(scale, _)| *scale), -100.0..=100.0)
+            .map_err(|error| error.about("guidance"))?;
         for &(token, bias) in &self.biases {
-            check_tokens("the biased or banned token", &[token], vocab_size)?;
+            check_tokens("the biased or banned token", &[token], vocab_size)
+                .map_err(|error| error.about("logit_bias"))?;
             within("logit_bias", Some(bias), f32::NEG_INFINITY..=1e6)?;
         }
         check_tokens("the stop token", &self.stop_tokens, vocab_size)
+            .map_err(|error| error.about("stop_token"))
     }
 
     pub(super) fn sampler(&self, info: &ModelInfo, language: &Language, is_chat: bool) -> Result<Sampler> {
@@ -213,16 +286,18 @@ impl GenerateOptions {
 
     /// The settings that RWKV's authors give for G1 models, and for the World models before them.
     fn usual_for_rwkv(&self, info: &ModelInfo, is_chat: bool) -> Self {
+        let has_tools = !self.offered_tools().is_empty();
         let (usual, [presence, frequency, decay]) = match info.architecture.starts_with("rwkv7") {
             true if is_chat && self.thinking_mode() == Thinking::On => {
                 (Self::default().temperature(0.96).top_p(0.9), [1.0, 0.09, 0.994])
             }
+            true if has_tools => (Self::default().temperature(0.96).top_p(0.76).top_k(32), [0.0, 0.0, 0.996]),
             true => (Self::default().top_p(0.28).top_k(32), [0.0, 0.0, 0.996]),
             false => (Self::default().top_p(0.3), [0.5, 0.5, 0.996]),
         };
         let usual = usual.penalty_decay(decay);
-        // Greedy means the model's own first choice.
-        if is_chat && self.temperature != Some(0.0) {
+        // Greedy means the model's own first choice, and JSON has to repeat its punctuation.
+        if is_chat && self.temperature != Some(0.0) && self.schema.is_none() && !has_tools {
             return usual.presence_penalty(presence).frequency_penalty(frequency);
         }
         usual

@@ -1,11 +1,11 @@
 //! Prompts, checked and tokenized.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, iter, sync::Arc};
 
 use redpoll_text::{ReasoningSplitter, Thinking};
 
-use super::{Snapshot, options::check_tokens, reply::Reply};
-use crate::{Error, ErrorKind, GenerateOptions, Message, Model, Result, Role, sampler::Sampler};
+use super::{Snapshot, guide, options::check_tokens, reply::Reply};
+use crate::{Error, ErrorKind, GenerateOptions, Message, Model, Result, Role, State, sampler::Sampler};
 
 /// What the model continues.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,7 +45,7 @@ pub(crate) struct Encoded {
     pub tokens: Vec<u32>,
     /// The lengths of prefixes that later prompts are likely to share.
     pub marks: Vec<usize>,
-    splitter: ReasoningSplitter,
+    pub splitter: ReasoningSplitter,
 }
 
 impl Encoded {
@@ -57,11 +57,18 @@ impl Encoded {
 
 impl Prompt {
     pub(crate) fn tokens(&self, model: &Model) -> Result<Vec<u32>> {
-        Ok(self.encode(model, Thinking::Unspecified, "the text")?.tokens)
+        model.language()?;
+        let encoded = self.encode(model, &GenerateOptions::default(), "the text");
+        Ok(encoded.map_err(|error| error.about(self.field()))?.tokens)
+    }
+
+    /// Its name in [`Error::field`].
+    fn field(&self) -> &'static str {
+        if matches!(self, Self::Messages(_)) { "messages" } else { "prompt" }
     }
 
     /// Tokenizes the prompt, and checks it against the model. `what` names it in errors.
-    fn encode(&self, model: &Model, thinking: Thinking, what: &str) -> Result<Encoded> {
+    fn encode(&self, model: &Model, options: &GenerateOptions, what: &str) -> Result<Encoded> {
         let (language, info) = (model.language()?, model.info());
         let tokenizer = &language.tokenizer.0;
         let raw = |tokens: Vec<u32>| {
@@ -73,8 +80,14 @@ impl Prompt {
             Self::Text(text) => raw(language.encode_raw(text, true)?),
             Self::Messages(messages) if messages.is_empty() => raw(Vec::new()),
             Self::Messages(messages) => {
-                let template = language.template()?;
-                let prompt = template.prompt(tokenizer, messages, thinking)?;
+                if messages.iter().any(|turn| turn.role != Role::Assistant && !turn.tool_calls.is_empty()) {
+                    return Err(Error::invalid("only an assistant's message can have tool calls"));
+                }
+                if messages.iter().any(|turn| turn.role == Role::Tool && turn.tool_call_id.is_none()) {
+                    return Err(Error::invalid("a tool's message needs the id of the call that it answers"));
+                }
+                let template = language.template()?.with_tools(options.offered_tools());
+                let prompt = template.prompt(tokenizer, messages, options.thinking_mode())?;
                 // Other conversations share the system turn, an edit shares all but the last message,
                 // and a follow-up shares every message.
                 let system = messages.iter().take_while(|message| message.role == Role::System).count();
@@ -87,14 +100,15 @@ impl Prompt {
             }
         };
         check_tokens(&format!("{what}'s token"), &encoded.tokens, info.vocab_size)?;
-        check_len(what, encoded.tokens.len(), model)?;
+        check_len(what, options.initial_state.as_deref(), encoded.tokens.len(), model)?;
         Ok(encoded)
     }
 }
 
-fn check_len(what: &str, len: usize, model: &Model) -> Result<()> {
+fn check_len(what: &str, origin: Option<&State>, own_len: usize, model: &Model) -> Result<()> {
+    let len = own_len + origin.map_or(0, State::position);
     match model.info().context {
-        _ if len == 0 => Err(Error::invalid(format!("{what} is empty"))),
+        _ if own_len == 0 => Err(Error::invalid(format!("{what} is empty"))),
         Some(context) if len > context => Err(Error::new(
             ErrorKind::ContextFull,
             format!("{what} has {len} tokens, but the model's context holds {context}"),
@@ -105,13 +119,16 @@ fn check_len(what: &str, len: usize, model: &Model) -> Result<()> {
 
 /// A prompt and its settings, ready for a [`Scheduler`](crate::Scheduler).
 ///
-/// Making one does the checking and tokenizing, so a server can keep that off the scheduler's thread.
+/// Making one does the checking, tokenizing and compiling of schemas, so a server can keep that off the
+/// scheduler's thread.
 pub struct Request {
     pub(super) model: Model,
     pub(crate) prompt: Encoded,
     pub(super) guidance: Option<(f32, Encoded)>,
     pub(super) sampler: Sampler,
     pub(super) reply: Reply,
+    /// The state before the prompt, if not the model's initial one.
+    pub(super) origin: Option<Arc<State>>,
     /// A state to go on from, and the first tokens of the prompt, which it has read.
     pub(super) start: Option<Arc<Snapshot>>,
     /// Return the states at the prompt's last mark and at the end.
@@ -119,37 +136,77 @@ pub struct Request {
 }
 
 impl Request {
-    /// Fails if an option is out of range, or the prompt is empty or longer than the model's context.
+    /// Fails if an option is out of range, a schema cannot be enforced, or the prompt is empty or longer
+    /// than the model's context. [`Error::field`] says which.
     pub fn new(model: &Model, prompt: impl Into<Prompt>, options: &GenerateOptions) -> Result<Self> {
-        let (prompt, language, thinking) = (prompt.into(), model.language()?, options.thinking_mode());
+        let (prompt, language) = (prompt.into(), model.language()?);
         let is_chat = matches!(prompt, Prompt::Messages(_));
         options.check(model.info().vocab_size)?;
-        if !is_chat && thinking == Thinking::On {
-            return Err(Error::invalid("thinking needs messages, not a raw prompt"));
+        if !is_chat && options.thinking_mode() == Thinking::On {
+            return Err(Error::invalid("thinking needs messages, not a raw prompt").about("thinking"));
         }
-        let prompt = prompt.encode(model, thinking, "the prompt")?;
+        if !is_chat && !options.tools.is_empty() {
+            return Err(Error::invalid("tools need messages, not a raw prompt").about("tools"));
+        }
+        if options.initial_state.as_ref().is_some_and(|state| !state.model.is(model)) {
+            return Err(Error::invalid("the state belongs to another model").about("initial_state"));
+        }
+        guide::check_tools(options)?;
+        let prompt =
+            prompt.encode(model, options, "the prompt").map_err(|error| error.about(prompt.field()))?;
         let guidance = match &options.guidance {
             Some((scale, negative)) if *scale != 1.0 => {
-                Some((*scale, negative.encode(model, thinking, "the negative prompt")?))
+                let negative = negative.encode(model, options, "the negative prompt");
+                Some((*scale, negative.map_err(|error| error.about("negative_prompt"))?))
             }
             _ => None,
         };
+        let mut sampler = options.sampler(model.info(), language, is_chat)?;
         Ok(Self {
             model: model.clone(),
-            sampler: options.sampler(model.info(), language, is_chat)?,
-            reply: Reply::new(language, options, prompt.splitter.clone(), &prompt.tokens, is_chat)?,
+            reply: Reply::new(language, options, &prompt, is_chat, *sampler.random())?,
+            sampler,
             prompt,
             guidance,
+            origin: options.initial_state.clone(),
             start: None,
             keeps_snapshots: false,
         })
     }
 
+    /// `count` requests like this one, which is the first. The others have random streams of their own,
+    /// which its seed decides. Submitted together, they read the prompt once.
+    pub fn choices(self, count: usize) -> Vec<Self> {
+        let others: Vec<_> = (1..count as u64).map(|index| self.branch(index)).collect();
+        iter::once(self).chain(others).take(count).collect()
+    }
+
+    fn branch(&self, label: u64) -> Self {
+        let mut sampler = self.sampler.clone();
+        *sampler.random() = sampler.random().branch(label);
+        Self {
+            model: self.model.clone(),
+            prompt: self.prompt.clone(),
+            guidance: self.guidance.clone(),
+            sampler,
+            reply: self.reply.branch(label),
+            origin: self.origin.clone(),
+            start: self.start.clone(),
+            keeps_snapshots: self.keeps_snapshots,
+        }
+    }
+
     /// Makes it a conversation's request.
     pub(crate) fn go_on_from(&mut self, start: Option<Arc<Snapshot>>) -> Result<()> {
-        let before = start.as_ref().map_or(0, |start| start.state.position() - start.tokens.len());
-        check_len("the prompt", before + self.prompt.tokens.len(), &self.model)?;
-        (self.start, self.keeps_snapshots) = (start, true);
+        if self.origin.is_some() {
+            return Err(
+                Error::invalid("a conversation takes its initial state from `after`").about("initial_state")
+            );
+        }
+        self.origin = start.as_ref().and_then(|start| start.origin.clone());
+        check_len("the prompt", self.origin.as_deref(), self.prompt.tokens.len(), &self.model)?;
+        self.start = start.filter(|_| self.reply.prompt_alternatives.is_none());
+        self.keeps_snapshots = true;
         Ok(())
     }
 

@@ -50,6 +50,7 @@ pub struct Scheduler {
     /// The oldest first.
     running: Vec<Sequence>,
     logits: Logits,
+    last_step_rows: usize,
     /// These two are kept for their memory.
     segments: Vec<Segment<'static>>,
     readers: Vec<usize>,
@@ -67,6 +68,7 @@ impl Scheduler {
             withdrawn: Vec::new(),
             running: Vec::new(),
             logits: Logits::new(model.info().vocab_size),
+            last_step_rows: 0,
             segments: Vec::new(),
             readers: Vec::new(),
         }
@@ -87,6 +89,21 @@ impl Scheduler {
     /// The memory that its cache takes.
     pub fn cache_bytes(&self) -> u64 {
         self.cache.as_ref().map_or(0, PrefixCache::bytes)
+    }
+
+    /// How many requests are in the batch.
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    /// How many requests wait for a place in the batch, or for another to read their prompt.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// How many tokens the model read in the last step, of prompts and of replies.
+    pub fn last_step_rows(&self) -> usize {
+        self.last_step_rows
     }
 
     /// Its runner, for other work between steps.
@@ -150,19 +167,34 @@ impl Scheduler {
         }
     }
 
+    /// Fills the batch in order. A request whose prompt another is reading holds its place, but waits.
     fn admit(&mut self, emit: &mut dyn FnMut(RequestId, Event<'_>)) {
-        while self.running.len() < self.max_batch
-            && let Some((id, request)) = self.waiting.pop_front()
+        let Self { running, waiting, runner, cache, .. } = self;
+        for sequence in &*running {
+            let requests = waiting.iter_mut().map(|(_, request)| request);
+            sequence.share_reading(requests.filter(|request| request.model.is(runner.model())));
+        }
+        let mut held = 0;
+        while running.len() + held < self.max_batch
+            && let Some((_, next)) = waiting.get(held)
         {
-            let sequence = if request.model.is(self.runner.model()) {
-                Sequence::new(id, request, self.cache.as_mut())
-            } else {
-                Err(Error::invalid("the request was made for another model"))
-            };
-            match sequence {
-                Ok(sequence) => self.running.push(sequence),
-                Err(error) => emit(id, Event::Finished(Err(error))),
+            if running.iter().any(|sequence| sequence.is_awaited_by(next)) {
+                held += 1;
+            } else if let Some((id, request)) = waiting.remove(held) {
+                let sequence = if request.model.is(runner.model()) {
+                    Sequence::new(id, request, cache.as_mut())
+                } else {
+                    Err(Error::invalid("the request was made for another model"))
+                };
+                match sequence {
+                    Ok(sequence) => running.push(sequence),
+                    Err(error) => emit(id, Event::Finished(Err(error))),
+                }
             }
+        }
+        for sequence in running {
+            sequence.lanes[0].is_awaited =
+                !sequence.is_decoding() && waiting.iter().any(|(_, request)| sequence.is_awaited_by(request));
         }
     }
 
@@ -184,6 +216,7 @@ impl Scheduler {
             rows -= granted;
         }
         running.iter_mut().for_each(Sequence::plan);
+        self.last_step_rows = running.iter().flat_map(|sequence| &sequence.lanes).map(|lane| lane.rows).sum();
     }
 
     fn advance(&mut self, emit: &mut dyn FnMut(RequestId, Event<'_>)) {

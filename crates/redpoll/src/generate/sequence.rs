@@ -2,7 +2,11 @@
 
 use std::time::Instant;
 
-use super::{Completion, Event, FinishReason, Logprobs, Request, RequestId, lane::Lane, reply::Reply};
+use super::{
+    Completion, Event, FinishReason, Logprobs, Request, RequestId,
+    lane::{Lane, Setup},
+    reply::Reply,
+};
 use crate::{
     Result,
     sampler::{Logits, Sampler},
@@ -28,12 +32,16 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn new(id: RequestId, request: Request, mut cache: Option<&mut PrefixCache>) -> Result<Self> {
-        let Request { model, prompt, guidance, mut sampler, mut reply, start, keeps_snapshots } = request;
-        let mut lanes =
-            vec![Lane::new(&model, prompt, start.as_deref(), keeps_snapshots, cache.as_deref_mut())?];
+        let Request { model, prompt, guidance, mut sampler, mut reply, origin, start, keeps_snapshots } =
+            request;
+        // Guidance compares two prompts under one tuned state, but a conversation's origin is part of its prompt.
+        let negative_setup =
+            Setup { origin: origin.clone().filter(|_| !keeps_snapshots), ..Setup::default() };
+        let setup = Setup { origin, start, keeps_snapshots, is_scored: reply.prompt_alternatives.is_some() };
+        let mut lanes = vec![Lane::new(&model, prompt, setup, cache.as_deref_mut())?];
         let guidance_scale = guidance.as_ref().map_or(1.0, |(scale, _)| *scale);
         if let Some((_, negative)) = guidance {
-            lanes.push(Lane::new(&model, negative, None, false, cache)?);
+            lanes.push(Lane::new(&model, negative, negative_setup, cache)?);
         }
         let room = reply.max_tokens.min(RESERVED_TOKENS);
         lanes.iter_mut().for_each(|lane| lane.tokens.reserve(room));
@@ -56,6 +64,34 @@ impl Sequence {
     /// Whether one token for each lane is all that it has left to read.
     pub fn is_decoding(&self) -> bool {
         self.lanes.iter().all(|lane| lane.unread() == 1)
+    }
+
+    /// Whether `request` could skip the reading that this has done or is doing.
+    fn reads_for(&self, request: &Request) -> bool {
+        self.reply.completion.tokens.is_empty()
+            && request.start.is_none()
+            && !request.keeps_snapshots
+            && [None, self.reply.prompt_alternatives].contains(&request.reply.prompt_alternatives)
+            && self.lanes[0].reads(&request.origin, &request.prompt.tokens)
+    }
+
+    /// Whether `request` should wait for this to read their prompt.
+    pub fn is_awaited_by(&self, request: &Request) -> bool {
+        self.lanes[0].unread() > 1 && self.reads_for(request)
+    }
+
+    /// When it has read all but the last token, gives that state to the requests with the same prompt.
+    pub fn share_reading<'a>(&self, requests: impl Iterator<Item = &'a mut Request>) {
+        let (main, mut snapshot) = (&self.lanes[0], None);
+        if main.unread() > 1 || !self.reply.completion.tokens.is_empty() {
+            return;
+        }
+        for request in requests.filter(|request| self.reads_for(request)) {
+            request.start = Some(snapshot.get_or_insert_with(|| main.snapshot()).clone());
+            if request.reply.prompt_alternatives.is_some() {
+                request.reply.completion.prompt_logprobs.clone_from(&self.reply.completion.prompt_logprobs);
+            }
+        }
     }
 
     /// The most rows that it could use in one step.
@@ -86,16 +122,33 @@ impl Sequence {
             rows[index] = outputs.next();
             lane.advance(cache.as_deref_mut());
         }
-        let main = &self.lanes[0];
         if was_reading && rows.iter().any(Option::is_some) {
             self.reply.completion.prompt_time = self.started.elapsed();
-            emit(Event::Reading { done: main.read, total: main.tokens.len() });
+            emit(Event::Reading { done: self.lanes[0].read, total: self.lanes[0].tokens.len() });
         }
-        if let (0, [Some(own), negative]) = (main.unread(), rows) {
-            self.outcome = self.generate(own, negative, logits, emit).transpose();
+        let [Some(own), negative] = rows else { return };
+        if was_reading && let Err(error) = self.score(own, logits, emit) {
+            self.outcome = Some(Err(error));
+        } else if self.lanes[0].unread() == 0 {
+            let last = &own[own.len() - logits.values().len()..];
+            self.outcome = self.generate(last, negative, logits, emit).transpose();
             let completion = &mut self.reply.completion;
             completion.generation_time = self.started.elapsed().saturating_sub(completion.prompt_time);
         }
+    }
+
+    /// Takes the log-probabilities of the prompt, if they are wanted, from the logits of a step's `rows`.
+    fn score(&mut self, rows: &[f32], logits: &mut Logits, emit: &mut dyn FnMut(Event<'_>)) -> Result<()> {
+        let Some(alternatives) = self.reply.prompt_alternatives else { return Ok(()) };
+        let (main, scores) = (&self.lanes[0], &mut self.reply.completion.prompt_logprobs);
+        for (row, &token) in rows.chunks(logits.values().len()).zip(&main.tokens[scores.len() + 1..]) {
+            logits.set(row, None)?;
+            scores.push(Logprobs::of(token, alternatives, logits));
+        }
+        if main.unread() == 0 {
+            emit(Event::PromptLogprobs(scores));
+        }
+        Ok(())
     }
 
     /// Adds a token, and returns why it is the last, if it is.
@@ -113,19 +166,20 @@ impl Sequence {
         logits.set(own, guidance)?;
         let token = match self.reply.forced_token() {
             Some(token) => token,
-            None => self.sampler.sample(logits, &self.lanes[0].tokens)?,
+            None => {
+                self.reply.restrict(logits)?;
+                self.sampler.sample(logits, &self.lanes[0].tokens, |token| self.reply.admits(token))?
+            }
         };
         let mut logprobs = None;
         if let Some(count) = self.reply.alternatives {
             // Sampling has changed them.
             logits.set(own, guidance)?;
-            let log_sum = logits.log_sum();
-            let top = logits.highest(count).map(|(token, logit)| (token, logit - log_sum)).collect();
-            logprobs = Some(Logprobs { chosen: logits.values()[token as usize] - log_sum, top });
+            logprobs = Some(Logprobs::of(token, count, logits));
         }
         self.lanes.iter_mut().for_each(|lane| lane.tokens.push(token));
         let is_full = self.lanes.iter().any(|lane| lane.state.position() >= self.context);
-        Ok(self.reply.push(token, logprobs, emit).or(is_full.then_some(FinishReason::Length)))
+        Ok(self.reply.push(token, logprobs, emit)?.or(is_full.then_some(FinishReason::Length)))
     }
 
     /// Ends a sequence that has its outcome.

@@ -12,19 +12,29 @@ pub enum Random {
 impl Random {
     /// A number in [0, 1).
     pub fn next(&mut self) -> f64 {
+        let precision = if matches!(self, Self::SplitMix(_)) { 53 } else { 24 };
+        (self.bits() >> (64 - precision)) as f64 / (1u64 << precision) as f64
+    }
+
+    pub fn bits(&mut self) -> u64 {
         match self {
             Self::SplitMix(state) => {
                 *state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
                 let mixed = (*state ^ *state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
                 let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-                ((mixed ^ mixed >> 31) >> 11) as f64 / (1u64 << 53) as f64
+                mixed ^ mixed >> 31
             }
             Self::Xorshift(state) => {
                 *state ^= *state >> 12;
                 *state ^= *state << 25;
                 *state ^= *state >> 27;
-                (state.wrapping_mul(0x2545_f491_4f6c_dd1d) >> 40) as f64 / f64::from(1 << 24)
+                state.wrapping_mul(0x2545_f491_4f6c_dd1d)
             }
         }
+    }
+
+    /// An unrelated stream for each `label`. Seed 1's second is not seed 2's first.
+    pub fn branch(mut self, label: u64) -> Self {
+        Self::SplitMix(Self::SplitMix(self.bits() ^ label).bits())
     }
 }

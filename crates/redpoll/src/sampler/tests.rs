@@ -85,7 +85,8 @@ fn draws_follow_the_probabilities() {
     const DRAWS: usize = 20_000;
     let (values, steps) = ([0.0, 2.0, -9.0, 1.0, 0.5], [Step::TopK(4), Step::Temperature(0.8)]);
     let (mut sampler, mut counts) = (sampler(Draw::Weighted(steps.into()), Penalties::NONE), [0.0; 5]);
-    (0..DRAWS).for_each(|_| counts[sampler.sample(&mut loaded(&values), &[]).unwrap() as usize] += 1.0);
+    (0..DRAWS)
+        .for_each(|_| counts[sampler.sample(&mut loaded(&values), &[], |_| true).unwrap() as usize] += 1.0);
     assert_eq!(counts[2], 0.0);
     for (token, probability) in reference(&values, &steps) {
         let expected = probability * DRAWS as f64;
@@ -101,7 +102,7 @@ fn ties_go_to_the_lower_id_and_extremes_are_safe() {
     let llama2c = Draw::Llama2c { temperature: 1e-40, top_p: 0.1 };
     for draw in filters.map(Draw::Weighted).into_iter().chain([Draw::Greedy, llama2c]) {
         assert_eq!(
-            sampler(draw.clone(), Penalties::NONE).sample(&mut loaded(&values), &[]).unwrap(),
+            sampler(draw.clone(), Penalties::NONE).sample(&mut loaded(&values), &[], |_| true).unwrap(),
             1,
             "{draw:?}"
         );
@@ -116,7 +117,7 @@ fn nan_and_a_ban_on_everything_are_errors() {
     }
     let mut sampler =
         Sampler::new(vec![(0, f32::NEG_INFINITY)], Penalties::NONE, Draw::Greedy, Random::SplitMix(0));
-    assert!(sampler.sample(&mut loaded(&[1.0]), &[]).is_err());
+    assert!(sampler.sample(&mut loaded(&[1.0]), &[], |_| true).is_err());
 }
 
 #[test]
@@ -126,15 +127,15 @@ fn penalties_follow_their_formulas() {
     for wanted in [0, 1, 0] {
         let mut values = [0.0; 3];
         values[wanted] = 9.0;
-        assert_eq!(counting.sample(&mut loaded(&values), &[2]).unwrap(), wanted as u32);
+        assert_eq!(counting.sample(&mut loaded(&values), &[2], |_| true).unwrap(), wanted as u32);
     }
     let mut logits = loaded(&[0.0; 3]);
-    counting.sample(&mut logits, &[2]).unwrap();
+    counting.sample(&mut logits, &[2], |_| true).unwrap();
     assert_eq!(logits.values(), [-0.25 - 1.25, -0.25 - 0.5, 0.0]);
 
     let mut logits = loaded(&[4.0, 4.0, -4.0, 4.0]);
     let repeat = Penalties { repeat: 2.0, window: 3, ..Penalties::NONE };
-    sampler(Draw::Greedy, repeat).sample(&mut logits, &[0, 1, 2, 1]).unwrap();
+    sampler(Draw::Greedy, repeat).sample(&mut logits, &[0, 1, 2, 1], |_| true).unwrap();
     assert_eq!(logits.values(), [4.0, 2.0, -8.0, 4.0]);
 }
 

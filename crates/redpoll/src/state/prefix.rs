@@ -5,7 +5,7 @@ use std::{
     collections::{HashMap, hash_map},
     fmt,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use redpoll_cpu::State as Memory;
@@ -63,8 +63,14 @@ pub(crate) struct PrefixCache {
     writer: Option<Writer>,
 }
 
+/// The state that a sequence started from, if not the model's initial one. It is at position 0.
+type Origin<'a> = Option<&'a Arc<State>>;
+
 /// A state that has read exactly `tokens`.
 pub(super) struct Entry {
+    /// What it started from, if not the model's initial state. While this is held, no other state can
+    /// have that address. An address means nothing to another process, so such entries stay in memory.
+    pub origin: Option<Weak<State>>,
     pub tokens: Box<[u32]>,
     pub state: State,
 }
@@ -73,6 +79,10 @@ impl Entry {
     /// Its memory, shared pages included.
     pub fn bytes(&self) -> u64 {
         (size_of_val(&*self.tokens) + self.state.bytes()) as u64
+    }
+
+    fn follows(&self, origin: Origin<'_>) -> bool {
+        self.origin.as_ref().map(Weak::as_ptr) == origin.map(Arc::as_ptr)
     }
 
     fn rewound(&self, len: usize) -> State {
@@ -120,15 +130,15 @@ impl PrefixCache {
 
     /// The state after the most of `tokens` that the cache can give. At least the last token is left
     /// to read, because logits are not kept.
-    pub(crate) fn longest_prefix(&mut self, tokens: &[u32]) -> Option<State> {
+    pub(crate) fn longest_prefix_after(&mut self, origin: Origin<'_>, tokens: &[u32]) -> Option<State> {
         let wanted = tokens.split_last()?.1;
-        let mut best = self.best(&self.entries, wanted);
-        if let Some(writer) = &self.writer {
+        let mut best = self.best(&self.entries, origin, wanted);
+        if let (Some(writer), None) = (&self.writer, origin) {
             // The backlog before the folder: an entry that moves meanwhile is then seen in one of them.
-            let waiting = self.best(&writer.backlog(), wanted);
+            let waiting = self.best(&writer.backlog(), None, wanted);
             best = waiting.into_iter().chain(best).max_by_key(|&(len, _)| len);
             if let Some(state) = writer.folder().load(wanted, best.as_ref().map_or(0, |&(len, _)| len)) {
-                self.insert(&wanted[..state.position], &state);
+                self.insert_after(None, &wanted[..state.position], &state);
                 return Some(state);
             }
         }
@@ -137,37 +147,49 @@ impl PrefixCache {
         Some(entry.rewound(len))
     }
 
-    /// Keeps `state`, which has read exactly `tokens` since the model's initial state.
-    pub(crate) fn insert(&mut self, tokens: &[u32], state: &State) {
+    /// Keeps `state`, which has read exactly `tokens` since `origin`.
+    pub(crate) fn insert_after(&mut self, origin: Origin<'_>, tokens: &[u32], state: &State) {
         assert!(state.model.is(&self.model) && state.position == tokens.len());
         let fits = (size_of_val(tokens) + state.bytes()) as u64 <= self.budget;
         if tokens.is_empty() || !fits && self.writer.is_none() {
             return;
         }
-        if let Some(entry) = self.entries.iter().rfind(|entry| covers(&self.model, &entry.tokens, tokens)) {
+        if let Some(entry) = self
+            .entries
+            .iter()
+            .rfind(|entry| entry.follows(origin) && covers(&self.model, &entry.tokens, tokens))
+        {
             return self.mark_used(&entry.clone());
         }
         // Entries take no memory on a GPU. If one has failed, the sequence's next step says so.
         let Ok(mut state) = state.on_cpu().map(Cow::into_owned) else { return };
         // Sequences that were read side by side each have a copy of what they start with.
         if let Memory::Cache(cache) = &mut state.memory
-            && let Some((len, nearest)) = self.best(&self.entries, tokens)
+            && let Some((len, nearest)) = self.best(&self.entries, origin, tokens)
             && let Memory::Cache(nearest) = &nearest.state.memory
         {
             cache.share_prefix(nearest, len);
         }
-        let entry = Arc::new(Entry { tokens: tokens.into(), state });
+        let entry = Arc::new(Entry { origin: origin.map(Arc::downgrade), tokens: tokens.into(), state });
         if fits {
-            self.admit(entry.clone());
+            self.admit(entry.clone(), origin);
         }
-        if let Some(writer) = &mut self.writer {
+        if let (Some(writer), None) = (&mut self.writer, origin) {
             writer.keep(entry);
         }
     }
 
     /// The last of the entries that serve the most of `wanted`, and how much that is.
-    fn best(&self, entries: &[Arc<Entry>], wanted: &[u32]) -> Option<(usize, Arc<Entry>)> {
-        let lens = entries.iter().map(|entry| (served(&self.model, &entry.tokens, wanted), entry));
+    fn best(
+        &self,
+        entries: &[Arc<Entry>],
+        origin: Origin<'_>,
+        wanted: &[u32],
+    ) -> Option<(usize, Arc<Entry>)> {
+        let lens = entries
+            .iter()
+            .filter(|entry| entry.follows(origin))
+            .map(|entry| (served(&self.model, &entry.tokens, wanted), entry));
         let (len, entry) = lens.max_by_key(|&(len, _)| len)?;
         (len > 0).then(|| (len, entry.clone()))
     }
@@ -176,15 +198,18 @@ impl PrefixCache {
         if let Some(index) = self.entries.iter().position(|other| Arc::ptr_eq(other, entry)) {
             self.entries[index..].rotate_left(1);
         }
-        if let Some(writer) = &mut self.writer {
+        if let (Some(writer), None) = (&mut self.writer, &entry.origin) {
             writer.keep(entry.clone());
         }
     }
 
     /// Adds an entry that fits in the budget by itself.
-    fn admit(&mut self, entry: Arc<Entry>) {
+    fn admit(&mut self, entry: Arc<Entry>, origin: Origin<'_>) {
         self.usage.add(&entry);
-        for old in self.entries.extract_if(.., |old| covers(&self.model, &entry.tokens, &old.tokens)) {
+        for old in self
+            .entries
+            .extract_if(.., |old| old.follows(origin) && covers(&self.model, &entry.tokens, &old.tokens))
+        {
             self.usage.remove(&old);
         }
         self.entries.push(entry);

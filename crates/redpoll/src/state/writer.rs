@@ -104,7 +104,8 @@ mod tests {
     #[test]
     fn a_full_backlog_loses_its_oldest_entry_but_never_its_only_one() {
         let model = rwkv();
-        let entry = |token| Arc::new(Entry { tokens: [token].into(), state: after(&model, &[token]) });
+        let entry =
+            |token| Arc::new(Entry { origin: None, tokens: [token].into(), state: after(&model, &[token]) });
         let tokens =
             |backlog: &Backlog| backlog.waiting.iter().map(|entry| entry.tokens[0]).collect::<Vec<_>>();
         let mut backlog = Backlog::default();

@@ -1,6 +1,6 @@
 //! Embeddings.
 
-use redpoll::{DType, Pooling, Runner};
+use redpoll::{DType, Pooling, Runner, internal::Embedder};
 use redpoll_testkit::{Rng, RwkvSpec, Tensor, Version, relative_error};
 
 use crate::{support::open, text_support::models};
@@ -31,7 +31,7 @@ fn each_pooling_matches_the_f64_reference() {
 }
 
 #[test]
-fn a_text_has_the_same_vector_in_any_company() {
+fn a_text_has_the_same_vector_in_any_company_and_in_slices() {
     for model in models() {
         let mut runner = Runner::new(&model, 2);
         let texts: Vec<_> = (0..20).map(|index| "ab".repeat(1 + index * index % 150)).collect();
@@ -39,6 +39,12 @@ fn a_text_has_the_same_vector_in_any_company() {
             let together = runner.embed(texts.clone(), pooling).unwrap();
             let alone = texts.iter().flat_map(|text| runner.embed([text.as_str()], pooling).unwrap());
             assert_eq!(together, alone.collect::<Vec<_>>());
+
+            let mut embedder = Embedder::new(&model, texts.clone(), pooling).unwrap();
+            for _ in 1..embedder.tokens().div_ceil(37) {
+                assert_eq!(embedder.step(&mut runner, 37).unwrap(), None);
+            }
+            assert_eq!(embedder.step(&mut runner, 37).unwrap(), Some(together));
         }
         assert_eq!(runner.embed(["a"], Pooling::State).is_ok(), model.info().context.is_none());
     }

@@ -2,20 +2,14 @@
 
 use std::ops::ControlFlow;
 
-use redpoll::{
-    Completion, Event, FinishReason, GenerateOptions, Message, Model, Prompt, Request, Scheduler, Tokenizer,
-};
+use redpoll::{Completion, Event, FinishReason, GenerateOptions, Message, Model, Prompt, Request, Scheduler};
 use redpoll_formats::{Array, Checkpoint, Metadata, Value, gguf};
 use redpoll_testkit::{RwkvSpec, Version};
 
-use crate::{support::open, text_support::scripted};
-
-/// A model that says `pieces` and then ends its text.
-fn saying(pieces: &[&str]) -> Model {
-    let world = Tokenizer::open("world").unwrap();
-    let script: Vec<_> = pieces.iter().flat_map(|piece| world.encode(piece).unwrap()).chain([0]).collect();
-    open(scripted(&script).file())
-}
+use crate::{
+    support::open,
+    text_support::{saying, scripted},
+};
 
 fn greedy() -> GenerateOptions {
     GenerateOptions::default().temperature(0.0).max_tokens(30)

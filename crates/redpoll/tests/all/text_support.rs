@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, ops::ControlFlow};
 
 use redpoll::{
     Completion, DType, Event, GenerateOptions, Model, Prompt, Request, RequestId, Result, Scheduler,
+    Tokenizer,
 };
 use redpoll_testkit::{LlamaSpec, Rwkv, RwkvSpec, Tensor, Version};
 use tempfile::TempDir;
@@ -55,6 +56,13 @@ pub fn scripted(script: &[u32]) -> Rwkv {
         *tensor = Tensor::new(&tensor.shape, DType::F32, values);
     }
     model
+}
+
+/// A model that says `pieces` and then ends its text.
+pub fn saying(pieces: &[&str]) -> Model {
+    let world = Tokenizer::open("world").unwrap();
+    let script: Vec<_> = pieces.iter().flat_map(|piece| world.encode(piece).unwrap()).chain([0]).collect();
+    open(scripted(&script).file())
 }
 
 pub fn go_on(_: Event<'_>) -> ControlFlow<()> {

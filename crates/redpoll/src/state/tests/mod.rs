@@ -56,7 +56,7 @@ fn assert_continues(mut state: State, tokens: &[u32]) {
 /// How many of `tokens` the cache serves. A hit must give the same bits as a miss.
 #[track_caller]
 fn hit(cache: &mut PrefixCache, tokens: &[u32]) -> usize {
-    let Some(state) = cache.longest_prefix(tokens) else { return 0 };
+    let Some(state) = cache.longest_prefix_after(None, tokens) else { return 0 };
     let position = state.position;
     assert!(position > 0);
     assert_continues(state, tokens);
@@ -70,5 +70,5 @@ fn holds(cache: &mut PrefixCache, tokens: &[u32]) -> bool {
 }
 
 fn store(cache: &mut PrefixCache, model: &Model, tokens: &[u32]) {
-    cache.insert(tokens, &after(model, tokens));
+    cache.insert_after(None, tokens, &after(model, tokens));
 }

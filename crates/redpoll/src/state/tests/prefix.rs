@@ -84,13 +84,13 @@ fn random_conversations_stay_exact_and_within_the_budget() {
             tokens.truncate(rng.below(200));
             let more = 1 + rng.below(50);
             tokens.extend(rng.tokens(more, 250));
-            let found = cache.longest_prefix(&tokens);
+            let found = cache.longest_prefix_after(None, &tokens);
             hits += usize::from(found.is_some());
             let mut state = found.unwrap_or_else(|| model.new_state().unwrap());
             assert_continues(state.clone(), &tokens);
             let rest = &tokens[state.position..];
             runner.eval(&mut state, rest).unwrap();
-            cache.insert(&tokens, &state);
+            cache.insert_after(None, &tokens, &state);
             assert!(cache.bytes() <= budget as u64);
             seen.push(tokens);
         }

@@ -1,0 +1,235 @@
+//! Holds a reply to its schema, or to its tools.
+//!
+//! Such a reply is free text, perhaps none, and then text that a grammar enforces to the end. A [`Gate`]
+//! finds the border, which may be inside a token. A [`Scanner`] turns what follows into events.
+
+use std::{mem, slice, sync::Arc};
+
+use llguidance::{Matcher, toktrie::SimpleVob};
+use redpoll_text::{ReasoningSplitter, TextStream, Thinking};
+
+use super::{
+    Completion, Event, GenerateOptions, ToolChoice,
+    gate::Gate,
+    scanner::{Scanner, Start},
+};
+use crate::{
+    Error, Result,
+    grammar::{Calls, Compiler, Form, LEAD, cause},
+    language::Language,
+    sampler::{Logits, Random},
+};
+
+const MAX_TOOLS: usize = 128;
+const MAX_NAME_BYTES: usize = 128;
+/// Of all the tools' descriptions and schemas.
+const MAX_TOOL_BYTES: usize = 256 << 10;
+
+pub(super) struct Guide {
+    compiler: Arc<Compiler>,
+    matcher: Matcher,
+    /// What to blame if the matcher gives up.
+    field: &'static str,
+    /// The reply cannot end as free text.
+    pub is_strict: bool,
+    /// Until the grammar takes over.
+    gate: Option<Gate>,
+    /// The tokens that the grammar allows next.
+    mask: SimpleVob,
+    /// The last token's bytes on each side of the gate.
+    free: Vec<u8>,
+    enforced: Vec<u8>,
+    characters: TextStream,
+    scanner: Scanner,
+}
+
+/// Checks all but the schemas.
+pub(super) fn check_tools(options: &GenerateOptions) -> Result<()> {
+    let (tools, refuse) = (&options.tools, |message: String| Err(Error::invalid(message).about("tools")));
+    let bytes: usize = tools.iter().map(|tool| tool.description.len() + tool.parameters.len()).sum();
+    if tools.len() > MAX_TOOLS {
+        return refuse(format!("there are {} tools, and the limit is {MAX_TOOLS}", tools.len()));
+    } else if bytes > MAX_TOOL_BYTES {
+        return refuse(format!("the tools have {bytes} bytes, and the limit is {MAX_TOOL_BYTES}"));
+    }
+    for (index, name) in tools.iter().map(|tool| &tool.name).enumerate() {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.:".contains(&byte);
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(is_allowed) {
+            return refuse(format!(
+                "the name of tool {index} must be 1 to {MAX_NAME_BYTES} ASCII letters, digits and _-.:"
+            ));
+        } else if tools[..index].iter().any(|earlier| earlier.name == *name) {
+            return refuse(format!("two tools are named {name}"));
+        }
+    }
+    let missing = match &options.tool_choice {
+        Some(ToolChoice::Required) if tools.is_empty() => "a call is required, but there are no tools".into(),
+        Some(ToolChoice::Named(name)) if tools.iter().all(|tool| tool.name != *name) => {
+            cause(format!("there is no tool named {name:?}"))
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(missing).about("tool_choice"))
+}
+
+impl Guide {
+    /// `None` if the options leave the whole reply free. `random` is for the ids of calls.
+    pub fn new(
+        language: &Language,
+        options: &GenerateOptions,
+        splitter: &ReasoningSplitter,
+        random: Random,
+    ) -> Result<Option<Self>> {
+        let (mut tools, mut schema) = (options.offered_tools(), options.schema.as_deref());
+        if tools.is_empty() && schema.is_none() {
+            return Ok(None);
+        }
+        let mut is_parallel = options.parallel_tool_calls.unwrap_or(true);
+        if let Some(ToolChoice::Named(name)) = &options.tool_choice {
+            tools = tools.iter().find(|tool| tool.name == *name).map_or(tools, slice::from_ref);
+            is_parallel = false;
+        }
+        let must_call = matches!(options.tool_choice, Some(ToolChoice::Required | ToolChoice::Named(_)));
+        schema = schema.filter(|_| !must_call);
+        let syntax = if tools.is_empty() { None } else { Some(language.template()?.call_syntax()) };
+        let start = match (schema, syntax.as_ref().map(|syntax| syntax.opener.chars().next())) {
+            (_, None) => Start::Answer,
+            (None, _) => Start::Calls,
+            (_, Some(Some(first))) if !"{[\"-0123456789tfn".contains(first) => Start::Either(first),
+            _ => {
+                let why =
+                    "this model's calls start as JSON does, so it takes a schema or optional tools, not both";
+                return Err(Error::invalid(why).about("json_schema"));
+            }
+        };
+
+        let compiler = language.compiler()?;
+        let calls = syntax.as_ref().map(|syntax| Calls { tools, syntax, is_parallel });
+        let is_strict = must_call || schema.is_some();
+        let reasons = splitter.is_reasoning() || options.thinking_mode() == Thinking::On;
+        let mut guide = Self {
+            matcher: compiler.compile(Form { schema, calls })?,
+            compiler,
+            field: if schema.is_some() { "json_schema" } else { "tools" },
+            is_strict,
+            gate: match &syntax {
+                Some(syntax) if !is_strict => Some(Gate::at_call(splitter.clone(), syntax)),
+                _ => reasons.then(|| Gate::after_reasoning(splitter.clone())),
+            },
+            mask: SimpleVob::new(),
+            free: Vec::new(),
+            enforced: Vec::new(),
+            characters: TextStream::new([""; 0]),
+            scanner: Scanner::new(start, random),
+        };
+        if guide.is_enforcing() && !splitter.is_inside_tag() {
+            guide.consume(&guide.compiler.spell(LEAD.as_bytes()))?;
+        }
+        Ok(Some(guide))
+    }
+
+    /// A copy that shares no failure with it, and gives other ids.
+    pub fn branch(&self, label: u64) -> Self {
+        let mut scanner = self.scanner.clone();
+        scanner.random = scanner.random.branch(label);
+        Self {
+            compiler: self.compiler.clone(),
+            matcher: self.matcher.deep_clone(),
+            gate: self.gate.clone(),
+            mask: SimpleVob::new(),
+            free: Vec::new(),
+            enforced: Vec::new(),
+            characters: self.characters.clone(),
+            scanner,
+            ..*self
+        }
+    }
+
+    pub fn is_enforcing(&self) -> bool {
+        self.gate.is_none()
+    }
+
+    /// Whether the grammar has been met, and allows nothing more.
+    pub fn is_complete(&self) -> bool {
+        self.matcher.is_stopped()
+    }
+
+    /// Whether this control token frames calls, and so stands for its name.
+    pub fn is_tag(&self, token: u32) -> bool {
+        self.compiler.tags.contains(&token)
+    }
+
+    /// Bans what cannot come next. Once the grammar is met it bans nothing: the model may go on with a
+    /// digit or another call, and anything else [ends](Self::allows) the reply.
+    pub fn restrict(&mut self, logits: &mut Logits, ends: &[u32]) -> Result<()> {
+        if !self.is_enforcing() {
+            ends.iter().filter(|_| self.is_strict).for_each(|&token| logits.ban(token));
+            return Ok(());
+        }
+        self.mask = self.matcher.compute_mask().map_err(|error| self.failure(error))?;
+        if self.scanner.is_inside_json() {
+            self.compiler.tags.iter().for_each(|&tag| self.mask.disallow_token(tag));
+        }
+        if !self.matcher.is_accepting().map_err(|error| self.failure(error))? {
+            logits.keep_only(self.mask.as_slice());
+        }
+        Ok(())
+    }
+
+    /// Whether the grammar goes on with a token that was drawn after [`restrict`](Self::restrict).
+    pub fn allows(&self, token: u32) -> bool {
+        self.mask.is_allowed(token)
+    }
+
+    /// False for a token that would pass the gate, and then break the grammar.
+    pub fn admits(&mut self, bytes: &[u8]) -> bool {
+        let Some(mut gate) = self.gate.clone() else { return true };
+        let Some(rest) = gate.push(bytes, &mut Vec::new()) else { return true };
+        let tokens = self.compiler.spell(&entry(&gate, rest));
+        // A matcher that has failed says so when it is given the token.
+        self.matcher.validate_tokens(&tokens).ok().is_none_or(|valid| valid == tokens.len())
+    }
+
+    /// Takes a token that does not end the reply, and returns the free text that is now certain. The rest
+    /// waits for [`deliver`](Self::deliver).
+    pub fn push(&mut self, token: u32, bytes: &[u8]) -> Result<&[u8]> {
+        self.free.clear();
+        match &mut self.gate {
+            None => {
+                self.enforced.extend(self.compiler.bytes_of(token));
+                self.consume(&[token])?;
+            }
+            Some(gate) => {
+                if let Some(rest) = gate.push(bytes, &mut self.free) {
+                    (self.enforced, self.gate) = (entry(gate, rest), None);
+                    self.consume(&self.compiler.spell(&self.enforced))?;
+                }
+            }
+        }
+        Ok(&self.free)
+    }
+
+    pub fn deliver(&mut self, completion: &mut Completion, emit: &mut dyn FnMut(Event<'_>)) {
+        self.scanner.push(self.characters.push(&self.enforced), completion, emit);
+        self.enforced.clear();
+    }
+
+    /// At the end of the reply: the free text that might have become a call.
+    pub fn take_held(&mut self) -> Vec<u8> {
+        self.gate.as_mut().map(|gate| mem::take(&mut gate.held)).unwrap_or_default()
+    }
+
+    fn consume(&mut self, tokens: &[u32]) -> Result<()> {
+        self.matcher.consume_tokens(tokens).map_err(|error| self.failure(error))
+    }
+
+    fn failure(&self, error: impl ToString) -> Error {
+        Error::invalid(format!("the schema is too complex, or cannot be met: {}", cause(error)))
+            .about(self.field)
+    }
+}
+
+/// The start of the grammar's text, when a gate opens with `rest` of a token left over.
+fn entry(gate: &Gate, rest: &[u8]) -> Vec<u8> {
+    [LEAD.as_bytes(), gate.trigger.as_bytes(), rest].concat()
+}

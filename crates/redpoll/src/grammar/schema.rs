@@ -1,0 +1,241 @@
+//! Prepares a JSON Schema for llguidance.
+//!
+//! llguidance refuses most of what it cannot enforce. This refuses or mends the rest, and bounds the work.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+
+use super::{SPACE, cause};
+use crate::{Error, Result};
+
+const MAX_BYTES: usize = 64 << 10;
+/// The most subschemas, once every `$ref` is copied in and every choice multiplied out.
+const MAX_EXPANDED: u64 = 200_000;
+
+/// The keywords at which llguidance divides a schema into parts that it reads separately.
+const APPLICATORS: [&str; 6] = ["const", "enum", "allOf", "anyOf", "oneOf", "$ref"];
+
+/// llguidance's formats allow the year 0, February 29 of any year, and a leap second in any minute.
+const REAL_DATE: &str = concat!(
+    r"^(?:[1-9]\d{3}-(?:0[13-9]|1\d|02-(?:[01]|2[0-8]))",
+    r"|(?:[1-9]\d(?:0[48]|[2468][048]|[13579][26])|(?:[2468][048]|[13579][26])00)-02-29)",
+);
+const REAL_TIME: &str = r"^(?:[\d-]{10}[tT])?\d\d:\d\d:[0-5]";
+
+pub fn of_answer(text: &str) -> Result<Value> {
+    prepare(parse(text)?)
+}
+
+/// Arguments are an object, with no others than the listed ones unless the schema allows for them.
+pub fn of_arguments(text: &str) -> Result<Value> {
+    let mut schema = parse(text)?;
+    if *schema.entry("type").or_insert(json!("object")) != "object" {
+        return Err(Error::invalid("their `type` must be \"object\""));
+    }
+    let mut widening =
+        APPLICATORS.iter().chain(&["additionalProperties", "patternProperties", "minProperties"]);
+    let mut required =
+        schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    if !widening.any(|&keyword| schema.contains_key(keyword))
+        && schema.get("properties").is_some_and(|listed| required.all(|name| listed.get(name).is_some()))
+    {
+        schema.insert("additionalProperties".into(), json!(false));
+    }
+    prepare(schema)
+}
+
+fn parse(text: &str) -> Result<Map<String, Value>> {
+    if text.len() > MAX_BYTES {
+        return Err(Error::invalid(format!("it has {} bytes, and the limit is {MAX_BYTES}", text.len())));
+    }
+    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+        Ok(Value::Object(schema)) => Ok(schema),
+        Ok(Value::Bool(true)) => Ok(Map::new()),
+        Ok(_) => Err(Error::invalid("it is not a JSON object")),
+        Err(error) => Err(Error::invalid(format!("it is not JSON: {error}"))),
+    }
+}
+
+fn prepare(mut schema: Map<String, Value>) -> Result<Value> {
+    // Under an old draft, llguidance would pass over newer keywords in silence.
+    let draft = schema.shift_remove("$schema");
+    let is_old = draft
+        .as_ref()
+        .and_then(Value::as_str)
+        .is_some_and(|url| url.contains("/draft-0") || url.contains("2019"));
+    let mut root = Value::Object(schema);
+    let mut survey = Survey { root: &root, is_old, sizes: HashMap::new(), patterns: Vec::new() };
+    survey.visit(String::new())?;
+    for (pointer, pattern) in survey.patterns {
+        if let Some(Value::Object(schema)) = root.pointer_mut(&pointer)
+            && let Value::Array(parts) = schema.entry("allOf").or_insert(json!([]))
+        {
+            parts.push(json!({"pattern": pattern}));
+        }
+    }
+    // This replaces any options that came with the schema, which could turn checks off. With `\u`, an
+    // additional property could spell the name of a listed one, and so escape that one's schema.
+    root["x-guidance"] = json!({"whitespace_pattern": SPACE, "json_allowed_escapes": "nrbtf\\\""});
+    Ok(root)
+}
+
+/// How large a schema becomes as a list of alternatives.
+#[derive(Clone, Copy)]
+struct Size {
+    alternatives: u64,
+    subschemas: u64,
+}
+
+impl Size {
+    const NONE: Self = Self { alternatives: 0, subschemas: 0 };
+    const ONE: Self = Self { alternatives: 1, subschemas: 1 };
+
+    fn or(self, other: Self) -> Self {
+        Self {
+            alternatives: self.alternatives + other.alternatives,
+            subschemas: self.subschemas + other.subschemas,
+        }
+    }
+
+    /// Each alternative of one is merged with a copy of each of the other.
+    fn and(self, other: Self) -> Result<Self> {
+        let subschemas = self.subschemas * other.alternatives + other.subschemas * self.alternatives;
+        if subschemas > MAX_EXPANDED {
+            return Err(Error::invalid(format!("it expands to more than {MAX_EXPANDED} subschemas")));
+        }
+        Ok(Self { alternatives: self.alternatives * other.alternatives, subschemas })
+    }
+}
+
+/// A walk over every subschema that can be reached.
+struct Survey<'a> {
+    root: &'a Value,
+    /// Its draft is before 2020-12.
+    is_old: bool,
+    /// By JSON pointer.
+    sizes: HashMap<String, Size>,
+    /// Patterns to add, and where.
+    patterns: Vec<(String, &'static str)>,
+}
+
+impl Survey<'_> {
+    fn visit(&mut self, pointer: String) -> Result<Size> {
+        let (None, Some(Value::Object(schema))) = (self.sizes.get(&pointer), self.root.pointer(&pointer))
+        else {
+            return Ok(self.sizes.get(&pointer).copied().unwrap_or(Size::ONE));
+        };
+        // A reference back to it is not copied in.
+        self.sizes.insert(pointer.clone(), Size::ONE);
+        let (mut own, mut parts) = (Size::ONE, Vec::new());
+        for (keyword, value) in schema {
+            if let Some(why) = self.objection(&pointer, schema, keyword, value) {
+                return Err(Error::invalid(cause(format!("`{keyword}` at #{pointer} {why}"))));
+            }
+            match (keyword.as_str(), value) {
+                ("$ref", Value::String(target)) => {
+                    parts.push(self.visit(target[1..].trim_end_matches('/').into())?)
+                }
+                ("enum", Value::Array(values)) => {
+                    parts.push(values.iter().fold(Size::NONE, |sum, _| sum.or(Size::ONE)))
+                }
+                ("allOf", _) => parts.extend(self.visit_members(&pointer, keyword, value)?),
+                ("anyOf" | "oneOf", _) => {
+                    parts.push(
+                        self.visit_members(&pointer, keyword, value)?.into_iter().fold(Size::NONE, Size::or),
+                    );
+                }
+                ("properties" | "patternProperties" | "prefixItems", _) | ("items", Value::Array(_)) => {
+                    let members = self.visit_members(&pointer, keyword, value)?;
+                    own.subschemas += members.iter().map(|size| size.subschemas).sum::<u64>();
+                }
+                ("items" | "additionalItems" | "additionalProperties", _) => {
+                    own.subschemas += self.visit(format!("{pointer}/{keyword}"))?.subschemas;
+                }
+                ("format", Value::String(format)) => {
+                    let patterns: &[_] = match format.as_str() {
+                        "date" => &[REAL_DATE],
+                        "time" => &[REAL_TIME],
+                        "date-time" => &[REAL_DATE, REAL_TIME],
+                        _ => &[],
+                    };
+                    self.patterns.extend(patterns.iter().map(|&pattern| (pointer.clone(), pattern)));
+                }
+                _ => {}
+            }
+        }
+        let size = parts.into_iter().try_fold(Size::ONE.and(own)?, Size::and)?;
+        self.sizes.insert(pointer, size);
+        Ok(size)
+    }
+
+    /// Visits the schemas in the list or object under `keyword`.
+    fn visit_members(&mut self, pointer: &str, keyword: &str, members: &Value) -> Result<Vec<Size>> {
+        let keys: Vec<_> = match members {
+            Value::Array(items) => (0..items.len()).map(|index| index.to_string()).collect(),
+            Value::Object(entries) => {
+                entries.keys().map(|key| key.replace('~', "~0").replace('/', "~1")).collect()
+            }
+            _ => Vec::new(),
+        };
+        keys.iter().map(|key| self.visit(format!("{pointer}/{keyword}/{key}"))).collect()
+    }
+
+    /// Why llguidance would take this keyword, and yet allow output that breaks it.
+    fn objection(
+        &self,
+        pointer: &str,
+        schema: &Map<String, Value>,
+        keyword: &str,
+        value: &Value,
+    ) -> Option<&'static str> {
+        let is_divided = || APPLICATORS.iter().any(|&applicator| schema.contains_key(applicator));
+        let required = || schema.get("required").and_then(Value::as_array).map_or(0, Vec::len) as u64;
+        match (keyword, value) {
+            // llguidance reads a pointer without its escapes, and from the root whatever an `$id` says.
+            ("$ref", Value::String(target)) => match target.strip_prefix('#') {
+                Some(path)
+                    if !path.contains(['~', '%'])
+                        && (path.is_empty() || self.root.pointer(path).is_some()) =>
+                {
+                    self.is_under_id(pointer).then_some("is inside a subschema with its own `$id`")
+                }
+                _ => Some("must point into the schema itself, as in \"#/$defs/name\", with no escapes"),
+            },
+            ("minProperties", _) if value.as_u64() > Some(required().max(1)) => {
+                Some("is above both 1 and the number of required properties, so a key could be repeated")
+            }
+            ("prefixItems", _)
+                if self.is_old
+                    || schema.contains_key("additionalItems")
+                    || schema.get("items").is_some_and(Value::is_array) =>
+            {
+                Some("is mixed with a draft from before 2020-12")
+            }
+            ("additionalItems", _) | ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(true))
+                if is_divided() =>
+            {
+                Some("is in the form of an old draft, beside `$ref`, `enum` or a combination of schemas")
+            }
+            ("const" | "enum", _) if has_huge_integer(value) => Some("has an integer beyond 2^53"),
+            _ => None,
+        }
+    }
+
+    fn is_under_id(&self, pointer: &str) -> bool {
+        let ends =
+            pointer.match_indices('/').map(|(end, _)| end).chain([pointer.len()]).filter(|&end| end > 0);
+        let mut ids = ends.filter_map(|end| self.root.pointer(&pointer[..end])?.get("$id")?.as_str());
+        ids.any(|id| !id.starts_with('#'))
+    }
+}
+
+/// llguidance holds constants as floats.
+fn has_huge_integer(value: &Value) -> bool {
+    match value {
+        Value::Number(number) => number.as_i128().is_some_and(|integer| integer.abs() > 1 << 53),
+        Value::Array(items) => items.iter().any(has_huge_integer),
+        Value::Object(entries) => entries.values().any(has_huge_integer),
+        _ => false,
+    }
+}
