@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use anyhow::{Context, Result, anyhow, bail};
-use redpoll::{Event, Message, Model, Prompt, Request, Role, Scheduler};
+use redpoll::{Event, GenerateOptions, Message, Model, Prompt, Request, Role, Scheduler, internal};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -14,7 +14,7 @@ pub struct Batch<'a> {
     pub model: &'a Model,
     pub text: &'a PromptArgs,
     pub sampling: &'a SamplingArgs,
-    pub logprobs: Option<usize>,
+    pub base: GenerateOptions,
 }
 
 /// A line whose result has not been printed.
@@ -86,7 +86,7 @@ impl Batch<'_> {
             (Some(ids), None) => {
                 Prompt::Tokens(Vec::deserialize(ids).ok().context("`prompt` must be a string, or token ids")?)
             }
-            (None, Some(messages)) => self.conversation(messages).context("`messages`")?.into(),
+            (None, Some(messages)) => self.conversation(&messages).context("`messages`")?.into(),
             _ => bail!("expected either `prompt` or `messages`"),
         };
         // One at a time, so that an error names its field.
@@ -95,22 +95,12 @@ impl Batch<'_> {
         });
         let settings = settings.collect::<Result<Vec<_>>>()?;
         let layers: Vec<_> = [self.sampling].into_iter().chain(&settings).collect();
-        let options = SamplingArgs::combine(&layers, |text| self.text.wrap(text))?;
-        Ok(Request::new(self.model, prompt, &options.logprobs(self.logprobs))?)
+        let options = SamplingArgs::combine_over(self.base.clone(), &layers, |text| self.text.wrap(text))?;
+        Ok(Request::new(self.model, prompt, &options)?)
     }
 
-    fn conversation(&self, messages: Value) -> Result<Vec<Message>> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Turn {
-            role: String,
-            content: String,
-        }
-        let message = |Turn { role, content }| match Role::named(&role) {
-            Some(role) => Ok(Message::new(role, content)),
-            None => bail!("the role {role:?} is not system, user or assistant"),
-        };
-        let messages = Vec::deserialize(messages)?.into_iter().map(message).collect::<Result<Vec<_>>>()?;
+    fn conversation(&self, messages: &Value) -> Result<Vec<Message>> {
+        let messages = internal::json::messages(messages)?;
         Ok(match messages.first() {
             Some(first) if first.role != Role::System => [self.text.opening(), messages].concat(),
             _ => messages,

@@ -7,9 +7,9 @@ use std::{
     sync::atomic::AtomicBool,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::{ArgGroup, value_parser};
-use redpoll::{FinishReason, Request};
+use redpoll::{FinishReason, GenerateOptions, Request};
 
 use crate::{
     batch::Batch, cache::CacheArgs, input, model::ModelArgs, output, sampling::SamplingArgs, text::PromptArgs,
@@ -29,6 +29,9 @@ pub struct Run {
     /// Add each token's log-probability to the JSON, with the N likeliest alternatives
     #[arg(long, value_name = "N", requires = "prints_json")]
     logprobs: Option<usize>,
+    /// Answer in JSON that is valid under the JSON Schema in this file
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
     /// Run a JSON Lines file of prompts together, and print a line of JSON for each
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     batch: Option<PathBuf>,
@@ -45,24 +48,35 @@ pub struct Run {
 
 impl Run {
     pub fn run(mut self) -> Result<()> {
-        let Some(path) = &self.batch else { return self.run_one() };
+        let base = self.base_options()?;
+        let Some(path) = &self.batch else { return self.run_one(base) };
         let (file, model) = (input::read(path)?, self.text.load(&self.model)?);
         // A bad option is no line's fault.
-        Request::new(
-            &model,
-            self.text.wrap("?"),
-            &self.sampling.apply(Default::default()).logprobs(self.logprobs),
-        )?;
+        Request::new(&model, self.text.wrap("?"), &self.sampling.apply(base.clone()))?;
         let scheduler = self.cache.scheduler(&model, self.model.threads, false)?;
-        let batch =
-            Batch { model: &model, text: &self.text, sampling: &self.sampling, logprobs: self.logprobs };
+        let batch = Batch { model: &model, text: &self.text, sampling: &self.sampling, base };
         batch.run(&file, scheduler.max_batch(self.parallel.into()), self.parallel.into())
     }
 
-    fn run_one(mut self) -> Result<()> {
+    /// The options that a line of a batch cannot change.
+    fn base_options(&self) -> Result<GenerateOptions> {
+        let options = GenerateOptions::default().logprobs(self.logprobs);
+        let Some(path) = &self.schema else { return Ok(options) };
+        let others_read_stdin = match &self.batch {
+            Some(batch) => batch == "-",
+            None => matches!(self.prompt.as_deref(), None | Some("-")),
+        };
+        if path == "-" && others_read_stdin {
+            bail!("the schema and the prompt cannot both come from stdin");
+        }
+        let file = input::read(path)?;
+        Ok(options.json_schema(input::text(&file).with_context(|| path.display().to_string())?))
+    }
+
+    fn run_one(mut self, base: GenerateOptions) -> Result<()> {
         let (text, model) = (self.prompt_text()?, self.text.load(&self.model)?);
-        let options = SamplingArgs::combine(&[&self.sampling], |text| self.text.wrap(text))?;
-        let request = Request::new(&model, self.text.prompt(&text)?, &options.logprobs(self.logprobs))?;
+        let options = SamplingArgs::combine_over(base, &[&self.sampling], |text| self.text.wrap(text))?;
+        let request = Request::new(&model, self.text.prompt(&text)?, &options)?;
         let mut scheduler = self.cache.scheduler(&model, self.model.threads, true)?;
         let completion = if self.json {
             let completion = scheduler.run(request, |_| ControlFlow::Continue(()))?;

@@ -101,7 +101,16 @@ impl SamplingArgs {
 
     /// The options of `layers`, each over those before it. `wrap` makes a prompt of a text.
     pub fn combine(layers: &[&Self], wrap: impl Fn(&str) -> Prompt) -> Result<GenerateOptions> {
-        let options = layers.iter().fold(GenerateOptions::default(), |options, layer| layer.apply(options));
+        Self::combine_over(GenerateOptions::default(), layers, wrap)
+    }
+
+    /// As `combine`, with `base` under them all.
+    pub fn combine_over(
+        base: GenerateOptions,
+        layers: &[&Self],
+        wrap: impl Fn(&str) -> Prompt,
+    ) -> Result<GenerateOptions> {
+        let options = layers.iter().fold(base, |options, layer| layer.apply(options));
         let scale = layers.iter().rev().find_map(|layer| layer.cfg_scale);
         match (scale, layers.iter().rev().find_map(|layer| layer.negative_prompt.as_deref())) {
             (Some(scale), Some(negative)) => Ok(options.guidance(scale, wrap(negative))),

@@ -4,4 +4,5 @@ mod bench;
 mod convert;
 mod lines;
 mod run;
+mod schema;
 mod support;
