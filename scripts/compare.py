@@ -37,16 +37,12 @@ class Result:
 def json_lines(*command: object) -> list[dict[str, Any]]:
     words = [str(word) for word in command]
     try:
-        done = subprocess.run(
-            words, capture_output=True, text=True, errors="replace", check=False
-        )
+        done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:
         sys.exit(f"cannot run {words[0]}: {error}")
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
-    return [
-        json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")
-    ]
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
 def redpoll(args: argparse.Namespace, model: Path, batch: int) -> dict[str, float]:
@@ -61,9 +57,7 @@ def redpoll(args: argparse.Namespace, model: Path, batch: int) -> dict[str, floa
         "--threads",
         args.threads,
     ]
-    (report,) = json_lines(
-        args.redpoll, "bench", model, *sizes, "--repeat", 1, "--json"
-    )
+    (report,) = json_lines(args.redpoll, "bench", model, *sizes, "--repeat", 1, "--json")
     if batch == 1:
         return {"prefill": report["prefill_tok_s"], "decode": report["decode_tok_s"]}
     return {f"decode, {batch} sequences": report["decode_tok_s"]}
@@ -72,9 +66,7 @@ def redpoll(args: argparse.Namespace, model: Path, batch: int) -> dict[str, floa
 def llama_cpp(args: argparse.Namespace, model: Path, batch: int) -> dict[str, float]:
     if batch == 1 and not args.after_prompt:
         sizes = ["-p", args.prompt, "-n", args.generate, "-t", args.threads, "-r", 1]
-        prefill, decode = json_lines(
-            args.llama_cpp / "llama-bench", "-m", model, *sizes, "-o", "jsonl"
-        )
+        prefill, decode = json_lines(args.llama_cpp / "llama-bench", "-m", model, *sizes, "-o", "jsonl")
         return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
     prompt = args.prompt if batch == 1 else BATCH_PROMPT
     context = batch * (prompt + args.generate + 256)
@@ -98,10 +90,7 @@ def llama_cpp(args: argparse.Namespace, model: Path, batch: int) -> dict[str, fl
 
 
 def compare(args: argparse.Namespace, model: Path, batch: int) -> list[Result]:
-    rounds = [
-        (redpoll(args, model, batch), llama_cpp(args, model, batch))
-        for _ in range(args.rounds)
-    ]
+    rounds = [(redpoll(args, model, batch), llama_cpp(args, model, batch)) for _ in range(args.rounds)]
     return [
         Result(
             model.stem,
@@ -154,18 +143,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt", type=int, default=256)
     parser.add_argument("--generate", type=int, default=32)
-    parser.add_argument(
-        "--batch", type=int, nargs="+", default=[1], help="numbers of sequences to time"
-    )
+    parser.add_argument("--batch", type=int, nargs="+", default=[1], help="numbers of sequences to time")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--after-prompt",
         action="store_true",
         help="have llama.cpp decode after the prompt, as Redpoll does, not from nothing",
     )
-    parser.add_argument(
-        "--log", type=Path, help="add the results to this JSON Lines file"
-    )
+    parser.add_argument("--log", type=Path, help="add the results to this JSON Lines file")
     parser.add_argument(
         "--chart",
         type=Path,
@@ -186,10 +171,7 @@ def main() -> None:
     if args.log:
         with args.log.open("a", encoding="utf-8") as log:
             log.writelines(json.dumps(vars(result)) + "\n" for result in results)
-        results = [
-            Result(**json.loads(line))
-            for line in args.log.read_text(encoding="utf-8").splitlines()
-        ]
+        results = [Result(**json.loads(line)) for line in args.log.read_text(encoding="utf-8").splitlines()]
     if args.chart:
         args.chart.write_text(chart(results), encoding="utf-8")
 
