@@ -1,0 +1,31 @@
+// What the attention kernels share. A layer's cache is `[token][keys, values][head][channel]`, in f32
+// if EXACT and otherwise f16, with each head of SIZE channels padded with zeros to chunks of 8.
+
+const CHUNKS = (SIZE + 7u) / 8u;
+const CHUNK_QUADS = select(1u, 2u, EXACT);
+
+@group(0) @binding(0) var<uniform> params: Params;
+@group(1) @binding(0) var<storage, read_write> activations: array<f32>;
+@group(3) @binding(0) var<storage, read_write> states: array<vec4<u32>>;
+
+struct Chunk {
+    first: vec4<f32>,
+    second: vec4<f32>,
+}
+
+// The first quad of a chunk. Value heads are numbered after the key heads.
+fn chunk_index(span: Span, position: u32, head: u32, chunk: u32) -> u32 {
+    return span.memory + ((position * 2u * params.heads + head) * CHUNKS + chunk) * CHUNK_QUADS;
+}
+
+// One channel of the head that starts at `start`, turned by the angles of `row`.
+fn rotated(start: u32, row: u32, channel: u32) -> f32 {
+    const HALF = SIZE / 2u;
+    let pair = channel % HALF;
+    let angles = params.rotations + row * ((SIZE + 3u) / 4u * 4u) + pair;
+    let x = activations[start + pair];
+    let y = activations[start + pair + HALF];
+    let cosine = activations[angles];
+    let sine = activations[angles + HALF];
+    return select(x * cosine - y * sine, x * sine + y * cosine, channel >= HALF);
+}

@@ -1,0 +1,160 @@
+//! Attention, and the cache that it keeps.
+
+use std::ops::Range;
+
+use half::f16;
+use redpoll_core::backend::{Attention, Backend, CacheShape, Segment, StateShape};
+use redpoll_gpu::{DeviceOptions, Gpu};
+use redpoll_testkit::Rng;
+
+use crate::rig::{FIRST_LAYER, LAYERS, Subject, begin, devices, one_device, private};
+
+/// For each step, the positions that each sequence reads.
+type Steps<'a> = &'a [&'a [Range<usize>]];
+
+pub fn shape(heads: usize, head_size: usize, exact: bool) -> CacheShape {
+    CacheShape { layers: LAYERS, heads, head_size, exact }
+}
+
+fn token_bytes(shape: CacheShape) -> usize {
+    CacheShape { layers: LAYERS - FIRST_LAYER, ..shape }.token_bytes()
+}
+
+pub fn random_tokens(rng: &mut Rng, shape: CacheShape, count: usize) -> Vec<u8> {
+    let values = rng.normals(count * token_bytes(shape) / if shape.exact { 4 } else { 2 }, 1.0);
+    if shape.exact {
+        return bytemuck::cast_slice(&values).to_vec();
+    }
+    values.into_iter().flat_map(|value| f16::from_f32(value).to_le_bytes()).collect()
+}
+
+/// Keys and angles are short binary fractions. Rotating them is exact, so both back ends cache the same bits.
+fn coarse(rng: &mut Rng, len: usize) -> Vec<f32> {
+    rng.uniforms(len, -1.0, 1.0).iter().map(|value| (value * 256.0).round() / 256.0).collect()
+}
+
+/// Every output of some steps, and then the caches. Each starts with the tokens before its first step.
+fn history<B: Subject>(backend: &mut B, shape: CacheShape, group: usize, steps: Steps<'_>) -> Vec<f32> {
+    let (rng, mut seen, width) = (&mut Rng::new(1), Vec::new(), shape.heads * shape.head_size);
+    let mut states: Vec<_> = steps[0].iter().map(|_| backend.state(StateShape::Cache(shape))).collect();
+    for (state, positions) in states.iter_mut().zip(steps[0]) {
+        B::import_tokens(state, 0, &random_tokens(rng, shape, positions.start));
+    }
+    for positions in steps {
+        let (mut segments, rows) = begin(backend, &mut states, positions);
+        let rotations = &backend.buffer(shape.head_size, &coarse(rng, rows * shape.head_size));
+        for layer in FIRST_LAYER..LAYERS {
+            let (query, value) =
+                (&backend.normals(rng, rows, group * width), &backend.normals(rng, rows, width));
+            let (key, mut out) = (&backend.buffer(width, &coarse(rng, rows * width)), backend.used_buffer());
+            backend.attention(&mut segments, Attention { layer, query, key, value, rotations }, &mut out);
+            seen.extend(backend.values(&out, rows * group * width));
+        }
+    }
+    for (state, positions) in states.iter().zip(steps[steps.len() - 1]) {
+        let first = positions.start.saturating_sub(3);
+        let mut bytes = vec![0; (positions.end - first) * token_bytes(shape)];
+        B::export_tokens(state, first, &mut bytes);
+        if shape.exact {
+            seen.extend(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
+        } else {
+            seen.extend(bytes.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32()));
+        }
+    }
+    seen
+}
+
+#[test]
+fn heads_and_groups_of_awkward_sizes() {
+    // The first sequence goes back, the second outgrows its block, and the third is cut into parts.
+    let steps: Steps<'_> =
+        &[&[0..70, 120..121, 300..303], &[65..66, 121..131, 0..0], &[66..67, 131..132, 303..304]];
+    for (heads, size, exact, group) in
+        [(3, 2, false, 1), (2, 22, true, 3), (2, 64, false, 4), (1, 256, false, 5)]
+    {
+        let devices = if size == 22 || size == 64 { devices() } else { one_device() };
+        agree!(devices, size, 5e-5, |backend| history(backend, shape(heads, size, exact), group, steps));
+    }
+}
+
+#[test]
+fn a_short_context_is_one_part() {
+    agree!(devices(), "short", 5e-5, |backend| history(
+        backend,
+        shape(2, 64, false),
+        2,
+        &[&[0..1, 0..9], &[1..2, 9..10]]
+    ));
+}
+
+#[test]
+fn a_long_context() {
+    let steps: Steps<'_> = &[&[70_000..70_002, 0..1]];
+    agree!(one_device(), "long", 2e-4, |backend| history(backend, shape(1, 2, false), 1, steps));
+}
+
+#[test]
+fn a_context_is_limited_by_one_layers_share_of_a_binding() {
+    let shape = shape(2, 64, false);
+    let layer_bytes = CacheShape { layers: 1, ..shape }.token_bytes();
+    let device = private(DeviceOptions { binding: Some(200 * layer_bytes as u64), ..Default::default() });
+    let steps: Steps<'_> = &[&[100..101, 127..128], &[101..102, 128..130], &[102..103, 130..200]];
+    agree!(device, "full", 5e-5, |backend| history(backend, shape, 1, steps));
+    if let Some(device) = device {
+        let mut gpu = Gpu::new(&device);
+        let state = &mut gpu.state(StateShape::Cache(shape));
+        assert!(gpu.begin(&mut [Segment { state, position: 0, rows: 0..201 }]).unwrap_err().out_of_memory);
+        gpu.begin(&mut [Segment { state, position: 0, rows: 0..200 }]).unwrap();
+    }
+}
+
+fn cached<B: Subject>(backend: &mut B, values: &[f32]) -> Vec<u8> {
+    let (shape, width) = (shape(values.len() / 2, 2, false), values.len());
+    let mut states = [backend.state(StateShape::Cache(shape))];
+    let (mut segments, _) = begin(backend, &mut states, &[0..1, 0..0]);
+    let (x, rotations) = (&backend.buffer(width, values), &backend.buffer(2, &[1.0, 0.0]));
+    let mut out = backend.used_buffer();
+    for layer in FIRST_LAYER..LAYERS {
+        backend.attention(
+            &mut segments,
+            Attention { layer, query: x, key: x, value: x, rotations },
+            &mut out,
+        );
+    }
+    assert!(backend.values(&out, width).iter().all(|value| value.is_finite()));
+    let mut bytes = vec![0; token_bytes(shape)];
+    B::export_tokens(&states[0], 0, &mut bytes);
+    bytes
+}
+
+#[test]
+fn halves_round_to_even_and_saturate() {
+    let ties = [2049.0, 2051.0, -2049.0, 1.5 / 16_777_216.0, 2.5 / 16_777_216.0, 6.102e-5];
+    let values = [&ties[..], &[1e9, -1e9, 65_520.0, 65_503.0, 0.1, -3e-6]].concat();
+    for device in one_device() {
+        assert_eq!(cached(&mut Gpu::new(device), &values), cached(&mut crate::rig::cpu(), &values));
+    }
+}
+
+#[test]
+fn tokens_come_back_exactly_and_clones_are_their_own() {
+    for device in one_device() {
+        for shape in [shape(3, 6, false), shape(2, 8, false), shape(1, 10, true)] {
+            let [first, second] = [2, 3].map(|seed| random_tokens(&mut Rng::new(seed), shape, 300));
+            let (mut state, cut) =
+                (Gpu::new(device).state(StateShape::Cache(shape)), 100 * token_bytes(shape));
+            assert_eq!(state.try_clone().unwrap().bytes(), 0);
+            state.import_tokens(0, &first[..cut]).unwrap();
+            let mut clone = state.try_clone().unwrap();
+            state.import_tokens(100, &first[cut..]).unwrap();
+            clone.import_tokens(100, &second[cut..]).unwrap();
+            assert!(state.bytes() >= first.len());
+            for (state, expected) in [(clone, [&first[..cut], &second[cut..]].concat()), (state, first)] {
+                let mut bytes = vec![0; expected.len()];
+                state.export_tokens(0, &mut bytes[..cut]).unwrap();
+                state.export_tokens(100, &mut bytes[cut..]).unwrap();
+                assert!(bytes == expected, "{shape:?}");
+            }
+        }
+    }
+}
