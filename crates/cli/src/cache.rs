@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use redpoll::{CacheOptions, Model, Scheduler};
+use redpoll::{CacheOptions, Model, Result, Scheduler};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cache of prompts that have been read")]

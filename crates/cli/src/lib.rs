@@ -14,6 +14,7 @@ mod perplexity;
 mod progress;
 mod run;
 mod sampling;
+mod serve;
 mod text;
 mod tokenize;
 
@@ -30,6 +31,7 @@ use clap::Parser;
 enum Command {
     Run(Box<run::Run>),
     Chat(Box<chat::Chat>),
+    Serve(Box<serve::Serve>),
     Embed(embed::Embed),
     Tokenize(tokenize::Tokenize),
     Info(info::Info),
@@ -56,6 +58,7 @@ fn execute(command: Command) -> u8 {
     let result = match command {
         Command::Run(run) => run.run(),
         Command::Chat(chat) => chat.run(),
+        Command::Serve(serve) => serve.run(),
         Command::Embed(embed) => embed.run(),
         Command::Tokenize(tokenize) => tokenize.run(),
         Command::Info(info) => info.run(),
