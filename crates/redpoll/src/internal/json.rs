@@ -4,7 +4,9 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::{Completion, Error, GenerateOptions, Message, Prompt, Result, Role};
+use crate::{
+    Completion, Error, GenerateOptions, Logprobs, Message, Prompt, Result, Role, Tool, ToolCall, ToolChoice,
+};
 
 /// A type that a field can have.
 pub trait Field: Sized {
@@ -39,6 +41,16 @@ fields! {
     Strings, "a string or a list of strings", |value| {
         String::read(value).map(|one| vec![one]).or_else(|| Vec::read(value)).map(Strings)
     };
+    Schema, "a JSON Schema, or its text", |value| match value {
+        Value::String(text) => Some(Schema(text.clone())),
+        _ => (value.is_object() || value.is_boolean()).then(|| Schema(value.to_string())),
+    };
+    ToolChoice, r#""auto", "none", "required" or {"name": ...}"#, |value| match value.as_str() {
+        Some("auto") => Some(ToolChoice::Auto),
+        Some("none") => Some(ToolChoice::None),
+        Some("required") => Some(ToolChoice::Required),
+        _ => String::read(&value["name"]).filter(|_| value.as_object().map(Map::len) == Some(1)).map(ToolChoice::Named),
+    };
     Biases, "an object from token ids to numbers", |value| {
         let pair = |(id, bias): (&String, &Value)| Some((id.parse().ok()?, f32::read(bias)?));
         value.as_object()?.iter().map(pair).collect::<Option<_>>().map(Biases)
@@ -55,6 +67,7 @@ impl<T: Field> Field for Vec<T> {
     }
 }
 
+struct Schema(String);
 struct Strings(Vec<String>);
 struct Biases(Vec<(u32, f32)>);
 
@@ -103,6 +116,15 @@ impl<'a> Fields<'a> {
         self.take(name)?.ok_or_else(|| Error::invalid(format!("`{name}` is missing from {}", self.what)))
     }
 
+    /// The items of a list of objects, none if it is missing. `read` must take every field of one.
+    pub fn objects<T>(
+        &mut self,
+        name: &'static str,
+        read: impl Fn(&mut Fields<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        read_objects(&self.take::<Vec<Value>>(name)?.unwrap_or_default(), name, read)
+    }
+
     /// Fails if the object has a field that was never asked for.
     pub fn finish(self) -> Result<()> {
         match self.object.into_iter().flat_map(Map::keys).find(|name| !self.known.contains(&name.as_str())) {
@@ -116,8 +138,22 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// Options by the names that a line of `redpoll run --batch` uses, and `logprobs`. `negative_prompt`
-/// is a [`prompt`], but if the request `is_chat`, a string there is a user's message.
+fn read_objects<T>(
+    list: &[Value],
+    name: &str,
+    read: impl Fn(&mut Fields<'_>) -> Result<T>,
+) -> Result<Vec<T>> {
+    let read_one = |(index, value)| {
+        let what = format!("{name}[{index}]");
+        let mut fields = Fields::new(value, &what)?;
+        let item = read(&mut fields)?;
+        fields.finish().map(|()| item)
+    };
+    list.iter().enumerate().map(read_one).collect()
+}
+
+/// Options by the names that a line of `redpoll run --batch` uses, and the others of `docs/c.md`.
+/// `negative_prompt` is a [`prompt`], but if the request `is_chat`, a string there is a user's message.
 pub fn generate_options(value: &Value, is_chat: bool) -> Result<GenerateOptions> {
     let mut fields = Fields::new(value, "the options")?;
     let mut options = GenerateOptions::default()
@@ -135,7 +171,16 @@ pub fn generate_options(value: &Value, is_chat: bool) -> Result<GenerateOptions>
         .seed(fields.take::<u64>("seed")?)
         .thinking(fields.take::<bool>("thinking")?)
         .thinking_budget(fields.take::<usize>("thinking_budget")?)
-        .logprobs(fields.take::<usize>("logprobs")?);
+        .logprobs(fields.take::<usize>("logprobs")?)
+        .prompt_logprobs(fields.take::<usize>("prompt_logprobs")?)
+        .tool_choice(fields.take::<ToolChoice>("tool_choice")?)
+        .parallel_tool_calls(fields.take::<bool>("parallel_tool_calls")?);
+    options = fields.objects("tools", tool)?.into_iter().fold(options, GenerateOptions::tool);
+    options = match (fields.take("json_schema")?, fields.take("json_object")?) {
+        (Some(Schema(schema)), _) => options.json_schema(schema),
+        (None, Some(true)) => options.json_object(),
+        (None, _) => options,
+    };
     if let Some(Biases(biases)) = fields.take("logit_bias")? {
         options = biases.into_iter().fold(options, |options, (id, bias)| options.logit_bias(id, bias));
     }
@@ -159,6 +204,12 @@ pub fn generate_options(value: &Value, is_chat: bool) -> Result<GenerateOptions>
     }
 }
 
+fn tool(fields: &mut Fields<'_>) -> Result<Tool> {
+    let (name, description) = (fields.require::<String>("name")?, fields.take::<String>("description")?);
+    let parameters = fields.take("parameters")?.map(|Schema(schema)| schema);
+    Ok(Tool::new(name, description.unwrap_or_default(), parameters.unwrap_or_default()))
+}
+
 /// A string of raw text, a list of token ids, or a list of [`messages`].
 pub fn prompt(value: &Value) -> Result<Prompt> {
     named_prompt(value, "the prompt")
@@ -173,24 +224,48 @@ fn named_prompt(value: &Value, what: &str) -> Result<Prompt> {
     })
 }
 
-/// A list of objects, each with a `role` and a `content`.
+/// A list of objects, each with a `role` and a `content`, and perhaps `tool_calls` or a `tool_call_id`.
 pub fn messages(value: &Value) -> Result<Vec<Message>> {
     let not_a_list = || Error::invalid(format!("the messages must be a list, not {}", excerpt(value)));
-    let read = |(index, value): (usize, &Value)| {
-        let what = format!("messages[{index}]");
-        let mut fields = Fields::new(value, &what)?;
-        let (role, content) = (fields.require::<String>("role")?, fields.require::<String>("content")?);
-        fields.finish()?;
+    read_objects(value.as_array().ok_or_else(not_a_list)?, "messages", |fields| {
+        let (name, what) = (fields.require::<String>("role")?, fields.what);
         let unknown =
-            || Error::invalid(format!("the role {role:?} in {what} is not system, user or assistant"));
-        Ok(Message::new(Role::named(&role).ok_or_else(unknown)?, content))
-    };
-    value.as_array().ok_or_else(not_a_list)?.iter().enumerate().map(read).collect()
+            || Error::invalid(format!("the role {name:?} in {what} is not system, user, assistant or tool"));
+        let role = Role::named(&name).ok_or_else(unknown)?;
+        let calls = fields.objects("tool_calls", |call| {
+            let mut text = |name| call.require::<String>(name);
+            Ok(ToolCall::new(text("id")?, text("name")?, text("arguments")?))
+        })?;
+        let content: String = if calls.is_empty() {
+            fields.require("content")?
+        } else {
+            fields.take("content")?.unwrap_or_default()
+        };
+        let mut message = Message::new(role, content).with_tool_calls(calls);
+        message.tool_call_id = fields.take("tool_call_id")?;
+        Ok(message)
+    })
 }
 
 /// One item of what [`messages`] reads.
 pub fn message(message: &Message) -> Value {
-    json!({"role": message.role.as_str(), "content": message.content})
+    let mut object = json!({"role": message.role.as_str(), "content": message.content});
+    add_list(&mut object, "tool_calls", message.tool_calls.iter().map(tool_call));
+    if let Some(id) = &message.tool_call_id {
+        object["tool_call_id"] = json!(id);
+    }
+    object
+}
+
+fn tool_call(call: &ToolCall) -> Value {
+    json!({"id": call.id, "name": call.name, "arguments": call.arguments})
+}
+
+/// Adds a list, unless it is empty.
+fn add_list(object: &mut Value, name: &str, items: impl ExactSizeIterator<Item = Value>) {
+    if items.len() > 0 {
+        object[name] = items.collect();
+    }
 }
 
 /// A number with no more digits than an `f32` has, or `null` if it is not finite.
@@ -198,7 +273,7 @@ pub fn number(value: f32) -> Value {
     json!(value.to_string().parse::<f64>().ok())
 }
 
-/// The object that `redpoll run --json` prints. `reasoning` and `logprobs` are left out if empty.
+/// The object that `redpoll run --json` prints. The fields after `finish_reason` are left out if empty.
 pub fn completion(completion: &Completion) -> Value {
     let mut object = json!({
         "text": completion.text,
@@ -210,14 +285,18 @@ pub fn completion(completion: &Completion) -> Value {
     if !completion.reasoning.is_empty() {
         object["reasoning"] = json!(completion.reasoning);
     }
-    if !completion.logprobs.is_empty() {
-        let entry = |token: u32, logprob| json!({"token": token, "logprob": number(logprob)});
-        let entries = completion.tokens.iter().zip(&completion.logprobs).map(|(&token, logprobs)| {
-            let mut chosen = entry(token, logprobs.chosen);
-            chosen["top"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
-            chosen
-        });
-        object["logprobs"] = entries.collect();
-    }
+    add_list(&mut object, "tool_calls", completion.tool_calls.iter().map(tool_call));
+    let top = |logprobs: &Logprobs| -> Value {
+        logprobs
+            .top
+            .iter()
+            .map(|&(token, logprob)| json!({"token": token, "logprob": number(logprob)}))
+            .collect()
+    };
+    let generated = completion.tokens.iter().zip(&completion.logprobs);
+    let entry = |(token, own): (_, &Logprobs)| json!({"token": token, "logprob": number(own.chosen), "top": top(own)});
+    add_list(&mut object, "logprobs", generated.map(entry));
+    let entry = |own: &Logprobs| json!({"logprob": number(own.chosen), "top": top(own)});
+    add_list(&mut object, "prompt_logprobs", completion.prompt_logprobs.iter().map(entry));
     object
 }

@@ -1,6 +1,6 @@
 //! Options, prompts and results as JSON.
 
-use redpoll::{ErrorKind, GenerateOptions, Message, Prompt, internal::json};
+use redpoll::{ErrorKind, GenerateOptions, Message, Prompt, Tool, ToolCall, ToolChoice, internal::json};
 use serde_json::{Value, json};
 
 use crate::text_support::{letters, models};
@@ -35,6 +35,27 @@ fn every_option_reaches_its_setter() {
 }
 
 #[test]
+fn schemas_and_tools_are_read() {
+    let (none, schema) = (GenerateOptions::default, json!({"type": "object"}));
+    for value in [schema.clone(), json!(schema.to_string())] {
+        assert_reads(json!({"json_schema": value}), false, none().json_schema(schema.to_string()));
+    }
+    assert_reads(
+        json!({"json_object": true, "tool_choice": "none"}),
+        true,
+        none().json_object().tool_choice(ToolChoice::None),
+    );
+    let tools = json!([{"name": "a"}, {"name": "b", "description": "c", "parameters": schema}]);
+    let expected = none().tool(Tool::new("a", "", "")).tool(Tool::new("b", "c", schema.to_string()));
+    let expected = expected.tool_choice(ToolChoice::Named("b".into())).parallel_tool_calls(false);
+    assert_reads(
+        json!({"tools": tools, "tool_choice": {"name": "b"}, "parallel_tool_calls": false}),
+        true,
+        expected,
+    );
+}
+
+#[test]
 fn wrong_options_are_refused_by_name() {
     for (value, expected) in [
         (json!([]), "the options must be an object, not []"),
@@ -46,6 +67,9 @@ fn wrong_options_are_refused_by_name() {
         (json!({"ban": [1u64 << 32]}), "`ban` in the options must be a list, each item a token id"),
         (json!({"stop": [1]}), "`stop`"),
         (json!({"logit_bias": {"a": 1}}), "`logit_bias`"),
+        (json!({"json_schema": 1}), "`json_schema`"),
+        (json!({"tool_choice": "any"}), "`tool_choice`"),
+        (json!({"tools": [{"name": "a", "strict": true}]}), "unknown name \"strict\" in tools[0]"),
         (json!({"cfg_scale": 2}), "guidance needs both"),
         (json!({"cfg_scale": 2, "negative_prompt": 3}), "`negative_prompt` must be"),
     ] {
@@ -59,7 +83,8 @@ fn wrong_options_are_refused_by_name() {
 
 #[test]
 fn prompts_are_text_tokens_or_messages() {
-    let turns = vec![Message::system("a\0"), Message::user("b"), Message::assistant("")];
+    let call = Message::assistant("").with_tool_calls([ToolCall::new("1", "get", "{}")]);
+    let turns = vec![Message::system("a\0"), Message::user("b"), call, Message::tool("1", "c")];
     assert_eq!(json::prompt(&turns.iter().map(json::message).collect()).unwrap(), Prompt::Messages(turns));
     assert_eq!(json::prompt(&json!("a")).unwrap(), Prompt::from("a"));
     assert_eq!(json::prompt(&json!([1, 2])).unwrap(), Prompt::Tokens(vec![1, 2]));
@@ -78,10 +103,12 @@ fn prompts_are_text_tokens_or_messages() {
 #[test]
 fn a_completion_keeps_its_numbers() {
     let [model, _] = &models();
-    let completion = model.generate("abc", &letters(model, 2)).unwrap();
+    let completion = model.generate("abc", &letters(model, 2).prompt_logprobs(0)).unwrap();
     let value = json::completion(&completion);
     assert_eq!((&value["text"], &value["tokens"]), (&json!(completion.text), &json!(completion.tokens)));
     assert_eq!((&value["prompt_tokens"], &value["finish_reason"]), (&json!(3), &json!("length")));
     assert_eq!(value["logprobs"][1]["logprob"].as_f64().unwrap() as f32, completion.logprobs[1].chosen);
+    let scored = json::number(completion.prompt_logprobs[1].chosen);
+    assert_eq!(value["prompt_logprobs"][1], json!({"logprob": scored, "top": []}));
     assert_eq!(value["logprobs"][1]["top"][0]["token"], completion.logprobs[1].top[0].0);
 }

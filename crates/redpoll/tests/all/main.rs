@@ -16,4 +16,5 @@ mod streams;
 mod support;
 mod text_support;
 mod tools;
+mod transcripts;
 mod validator;
