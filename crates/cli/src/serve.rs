@@ -95,7 +95,7 @@ impl Serve {
         let _ = writeln!(io::stdout(), "Listening on http://{}", server.address());
 
         signals.wait();
-        note("Stopping once the running requests have finished. A second signal stops at once.");
+        // A second signal does not wait for the requests.
         thread::spawn(move || {
             signals.wait();
             process::exit(1);

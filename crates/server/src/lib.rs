@@ -11,6 +11,8 @@ mod log;
 mod metrics;
 mod options;
 mod os;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::{
@@ -57,6 +59,7 @@ pub struct Server {
     phase: watch::Sender<Phase>,
     /// In the order in which they end.
     threads: Vec<JoinHandle<()>>,
+    log: Log,
 }
 
 impl Server {
@@ -82,16 +85,16 @@ impl Server {
         let make_scheduler = move || Ok(make_scheduler()?.max_batch(max_batch));
         let mut scheduler = make_scheduler()?;
         let model = scheduler.runner().model().clone();
-        let (metrics, (log, log_thread)) = (Arc::new(Metrics::new()), Log::start(options.log)?);
+        let (metrics, log) = (Arc::new(Metrics::new()), Log::start(options.log)?);
         let (worker, jobs) = Worker::new(metrics.clone(), log.clone());
-        let app = Arc::new(App::new(model, options, jobs, metrics, log)?);
+        let app = Arc::new(App::new(model, options, jobs, metrics, log.clone())?);
 
         let (phase, watcher) = watch::channel(Phase::Serving);
         let threads = vec![
             spawn("redpoll-http", move || runtime.block_on(http::serve(listener, app, watcher)))?,
             spawn("redpoll-steps", move || worker.run(scheduler, make_scheduler))?,
         ];
-        Ok(Self { address, phase, threads: threads.into_iter().chain(log_thread).collect() })
+        Ok(Self { address, phase, threads, log })
     }
 
     /// Where it listens, with the port that the system chose if 0 was asked for.
@@ -101,6 +104,7 @@ impl Server {
 
     /// Stops listening, and waits until the requests that it has accepted are answered.
     pub fn stop(mut self) {
+        self.log.line(format_args!("Stopping once the running requests have finished."));
         self.end(Phase::Draining);
     }
 
@@ -114,6 +118,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.end(Phase::Aborting);
+        self.log.flush();
     }
 }
 

@@ -67,7 +67,7 @@ def events(stream):
 
 
 class Server:
-    def __init__(self, model, *flags, threads=1, env=None):
+    def __init__(self, model, *flags, threads=1, env=None, stderr=None):
         self.model = model
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed with the server)
         inherited = {k: v for k, v in os.environ.items() if k != "REDPOLL_API_KEY"}
@@ -75,7 +75,7 @@ class Server:
         self.process = subprocess.Popen(
             [*command, f"--threads={threads}", *map(str, flags)],
             stdout=subprocess.PIPE,
-            stderr=self._log,
+            stderr=stderr or self._log,
             text=True,
             env={**inherited, **(env or {})},
         )

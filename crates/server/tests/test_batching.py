@@ -2,13 +2,14 @@
 
 import json
 import math
+import os
 import random
 import signal
 import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import openai
@@ -209,6 +210,21 @@ def test_sigterm_lets_requests_finish(serve):
     assert len(events(finish(running)[1])) == 50
     assert json.loads(finish(queued)[1])["usage"]["completion_tokens"] == 50
     assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_log_that_nobody_reads_stops_nothing(serve):
+    unread, full = os.pipe()
+    os.set_blocking(full, False)
+    with suppress(BlockingIOError):
+        while True:
+            os.write(full, b"." * 4096)
+    os.set_blocking(full, True)
+    server = serve(stderr=full)
+    assert server.chat().choices and server.chat().choices
+    server.process.terminate()
+    assert server.process.wait(PATIENCE) == 0
+    os.close(unread)
+    os.close(full)
 
 
 def test_a_second_signal_stops_at_once(serve):

@@ -16,7 +16,7 @@ fn a_panic_fails_the_work_in_hand_and_the_worker_recovers() {
     let file = RwkvSpec::new(Version::V7).build().file();
     let model = Model::open(&file, &Default::default()).unwrap();
     let (metrics, places) = (Arc::new(Metrics::new()), Arc::new(Semaphore::new(1)));
-    let (worker, jobs) = Worker::new(metrics.clone(), Log::start(false).unwrap().0);
+    let (worker, jobs) = Worker::new(metrics.clone(), Log::start(false).unwrap());
     let generate = |max_tokens: usize| -> UnboundedReceiver<Delta> {
         let options = GenerateOptions::default().max_tokens(max_tokens).logit_bias(97, 100.0);
         let (client, deltas) = unbounded_channel();
