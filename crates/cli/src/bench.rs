@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 use crate::model::{ModelArgs, gpu_use};
 
 /// Time reading a prompt and generating, on made-up tokens
+///
+/// MODEL may also be random:rwkv7-SIZE, for random weights in a released shape: 0.1b, 0.4b, 1.5b,
+/// 2.9b or 7.2b.
 #[derive(clap::Args)]
 pub struct Bench {
     #[command(flatten)]
@@ -41,7 +44,10 @@ pub struct Bench {
 impl Bench {
     pub fn run(self) -> Result<()> {
         let start = Instant::now();
-        let model = self.model.load()?;
+        let model = match self.model.model.to_str().and_then(|name| name.strip_prefix("random:")) {
+            Some(name) => internal::random_model(name, &self.model.options())?,
+            None => self.model.load()?,
+        };
         let is_split = model.info().gpu.is_some() && !model.info().gpu_head;
         ensure!(
             !(self.limits && is_split),

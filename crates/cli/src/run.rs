@@ -80,7 +80,9 @@ impl Run {
         let mut scheduler = self.cache.scheduler(&model, self.model.threads, true)?;
         let completion = if self.json {
             let completion = scheduler.run(request, |_| ControlFlow::Continue(()))?;
-            output::print_json(&output::completion_json(&completion))?;
+            let mut report = output::completion_json(&completion);
+            report["gpu_layers"] = model.info().gpu_layers.into();
+            output::print_json(&report)?;
             completion
         } else {
             output::stream(&mut scheduler, request, &AtomicBool::new(false))?

@@ -64,6 +64,17 @@ pub fn measure_limits(runner: &mut Runner) -> Result<Limits> {
     Ok(Limits::measure(&mut runner.cpu)?)
 }
 
+/// A model with random weights in the shape of the released one called `name`, such as `rwkv7-1.5b`.
+pub fn random_model(name: &str, options: &LoadOptions) -> Result<Model> {
+    Model::from_checkpoint(crate::random_model::checkpoint(name, options.quant)?, Path::new(name), options)
+}
+
+/// [`Model::offload`], to a device that the caller has opened.
+#[cfg(feature = "gpu")]
+pub fn offload_to(model: &Model, device: &redpoll_gpu::Device, layers: usize) -> Result<Model> {
+    model.offload_to(device.clone(), layers)
+}
+
 /// Bytes a second that the model's GPU reads from its memory, if it has one.
 pub fn measure_gpu_bandwidth(model: &Model) -> Result<Option<f64>> {
     model.0.network.offloaded.as_ref().map(|offloaded| offloaded.measure_bandwidth()).transpose()

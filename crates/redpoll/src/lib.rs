@@ -38,6 +38,7 @@ mod offload;
 mod options;
 mod perplexity;
 mod quantizing;
+mod random_model;
 mod runner;
 mod sampler;
 mod state;

@@ -17,7 +17,7 @@ use crate::{
     hub,
     language::{Clues, Fetch, Language},
     network::Network,
-    offload,
+    offload::{self, Device},
     options::{chosen_isa, thread_count},
 };
 
@@ -131,7 +131,10 @@ impl Model {
             Some(offloaded) => Some(offloaded.device().clone()),
             None => offload::open(self.0.gpu.as_deref())?,
         };
-        let Some(device) = device else { return Ok(self.clone()) };
+        device.map_or_else(|| Ok(self.clone()), |device| self.offload_to(device, layers))
+    }
+
+    pub(crate) fn offload_to(&self, device: Device, layers: usize) -> Result<Self> {
         let network = self.0.network.offload(device, layers)?;
         let info = self.info().clone().placed_as(&network);
         Ok(Self(Arc::new(Loaded { network, info, ..Loaded::clone(&self.0) })))

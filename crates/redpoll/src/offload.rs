@@ -1,12 +1,12 @@
 //! Running a model's last layers on a GPU. This is all that knows whether the build has a GPU back end.
 
-#[cfg(not(feature = "offload"))]
+#[cfg(not(feature = "gpu"))]
 mod absent;
-#[cfg(feature = "offload")]
+#[cfg(feature = "gpu")]
 mod resident;
-#[cfg(feature = "offload")]
+#[cfg(feature = "gpu")]
 mod session;
-#[cfg(feature = "offload")]
+#[cfg(feature = "gpu")]
 mod weights;
 
 use std::{
@@ -16,12 +16,12 @@ use std::{
 };
 
 use redpoll_formats::{Architecture, Tensors};
-#[cfg(feature = "offload")]
+#[cfg(feature = "gpu")]
 pub(crate) use redpoll_gpu::Device;
 
-#[cfg(not(feature = "offload"))]
+#[cfg(not(feature = "gpu"))]
 pub(crate) use self::absent::*;
-#[cfg(feature = "offload")]
+#[cfg(feature = "gpu")]
 pub(crate) use self::{resident::Resident, session::Session, weights::Offloaded};
 use crate::{Error, Result};
 
@@ -31,13 +31,13 @@ pub struct Adapter {
     /// The driver's name for it.
     pub name: String,
     /// Vulkan, Metal or DX12.
-    pub api: String,
+    pub api: &'static str,
     /// Whether it is a program that imitates a GPU.
     pub is_software: bool,
 }
 
 /// Parts of a network that are to join those on a GPU.
-#[cfg_attr(not(feature = "offload"), expect(dead_code, reason = "there is nothing to upload to"))]
+#[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "there is nothing to upload to"))]
 pub(crate) struct Upload<'a> {
     pub architecture: &'a Architecture,
     /// Where to find each of the layers just before the GPU's first, in order.
@@ -47,12 +47,12 @@ pub(crate) struct Upload<'a> {
 
 /// This machine's adapters. Listing them loads the drivers.
 pub fn adapters() -> Vec<Adapter> {
-    #[cfg(feature = "offload")]
+    #[cfg(feature = "gpu")]
     return redpoll_gpu::adapters()
         .into_iter()
-        .map(|info| Adapter { name: info.name, api: info.backend.to_string(), is_software: info.is_software })
+        .map(|info| Adapter { name: info.name, api: info.backend, is_software: info.is_software })
         .collect();
-    #[cfg(not(feature = "offload"))]
+    #[cfg(not(feature = "gpu"))]
     Vec::new()
 }
 
@@ -71,8 +71,7 @@ pub(crate) fn open(name: Option<&str>) -> Result<Option<Device>> {
         None => Device::open(setting.as_deref(), false)?,
     };
     if device.is_none() {
-        let cause =
-            if cfg!(feature = "offload") { "no GPU was found" } else { "this build has no GPU back end" };
+        let cause = if cfg!(feature = "gpu") { "no GPU was found" } else { "this build has no GPU back end" };
         NOTICE.call_once(|| drop(writeln!(io::stderr(), "redpoll: {cause}, so the model stays on the CPU")));
     }
     Ok(device)

@@ -26,3 +26,15 @@ fn bench_refuses_unknown_kernels_and_more_tokens_than_fit() {
         .fails("", &["REDPOLL_ISA", "mmx", "portable"]);
     redpoll("bench", model.path(), &["--prompt=17"]).fails("", &["17", "16"]);
 }
+
+#[test]
+fn a_random_model_has_the_released_shape() {
+    let args = ["--quant=Q8_0", "--prompt=1", "--generate=1", "--repeat=1", "--json"];
+    let report = redpoll("bench", "random:rwkv7-0.1b", &args).json("");
+    let bytes = 1e9 * report["decode_gb_s"].as_f64().unwrap() / report["decode_tok_s"].as_f64().unwrap();
+    // Twelve squares in each of 12 layers and the head, at 34 bytes for 32, and the low ranks in F16.
+    let expected = (12 * 12 * 768 + 65_536) * 768 / 32 * 34 + (12 * 288 - 32) * 2 * 768 * 2;
+    assert_eq!(bytes.round(), f64::from(expected));
+    assert!((0.3..0.7).contains(&report["ffn_zero_share"].as_f64().unwrap()), "{report}");
+    redpoll("bench", "random:rwkv9", &[]).fails("", &["rwkv9", "rwkv7-7.2b"]);
+}

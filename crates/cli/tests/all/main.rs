@@ -2,6 +2,8 @@
 
 mod bench;
 mod convert;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod lines;
 mod run;
 mod schema;

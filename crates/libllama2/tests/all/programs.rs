@@ -48,6 +48,33 @@ fn every_function_of_the_header_works_from_c_and_cpp() {
 }
 
 #[test]
+#[cfg(feature = "gpu")]
+fn the_environment_chooses_the_layers_for_a_gpu() {
+    if !redpoll::internal::adapters().iter().any(|adapter| adapter.is_software) {
+        return redpoll_testkit::skip("there is no software GPU");
+    }
+    let (Some(write), Some(refuse), folder) = (Program::c("write.c"), Program::c("refuse.c"), files()) else {
+        return;
+    };
+    let on_gpu = [("REDPOLL_GPU", "software"), ("REDPOLL_GPU_LAYERS", "all")];
+    let output =
+        run(write.command().args(["v2.bin", "tokenizer.bin", "a"]).current_dir(&folder).envs(on_gpu));
+    assert_eq!(output.stdout, " béc".as_bytes());
+    // Loading can only fail this way if it went to the GPU.
+    for (name, value, cause) in
+        [("REDPOLL_GPU", "abacus", "abacus"), ("REDPOLL_GPU_LAYERS", "-1", "REDPOLL_GPU_LAYERS")]
+    {
+        let output = run(refuse
+            .command()
+            .args(["v2.bin", "tokenizer.bin"])
+            .current_dir(&folder)
+            .envs(on_gpu)
+            .env(name, value));
+        assert!(String::from_utf8_lossy(&output.stderr).contains(cause));
+    }
+}
+
+#[test]
 fn damaged_files_are_refused() {
     let Some(program) = Program::c("refuse.c") else { return };
     let folder = files();

@@ -52,6 +52,23 @@ fn fifty_thousand_tokens_take_no_more_memory() {
 }
 
 #[test]
+#[cfg(feature = "gpu")]
+fn offloading_follows_loading_and_leaves_earlier_clones_alone() {
+    if !redpoll::internal::adapters().iter().any(|adapter| adapter.is_software) {
+        return skip("there is no software GPU");
+    }
+    let Some(program) = Program::c("offload.c") else { return };
+    for (version, setting, layers) in [(Version::V4, "", "0"), (Version::V7, "1", "1")] {
+        let (mut command, model) = (program.command(), model_file(RwkvSpec::new(version)));
+        run(command
+            .arg(&model)
+            .arg(layers)
+            .env("REDPOLL_GPU", "software")
+            .env("REDPOLL_GPU_LAYERS", setting));
+    }
+}
+
+#[test]
 fn the_library_may_be_closed_after_any_free() {
     let Some(mut compiler) = tool("cc") else { return };
     let Some(program) = Program::build(compiler.arg(source("unload.c")).arg("-ldl")) else { return };

@@ -165,7 +165,7 @@ impl Head<Cpu> {
 }
 
 impl<B: Backend> Head<B> {
-    #[cfg(feature = "offload")]
+    #[cfg(feature = "gpu")]
     pub fn load(loader: &mut Loader<'_, B>, architecture: &Architecture) -> Loaded<Self> {
         Self::load_with(loader, architecture, None)
     }
@@ -202,7 +202,7 @@ impl<B: Backend> Head<B> {
 }
 
 /// Crossing between devices.
-#[cfg(feature = "offload")]
+#[cfg(feature = "gpu")]
 impl<B: Backend> Scratch<B> {
     /// Copies all that later layers read from earlier ones.
     pub fn take_over(&mut self, backend: &mut B, from: &Scratch<Cpu>) {

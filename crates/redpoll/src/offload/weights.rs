@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use redpoll_core::backend::{Backend, BackendError, CacheShape, StateShape};
+use redpoll_core::backend::{BackendError, CacheShape, StateShape};
 use redpoll_formats::Architecture;
 use redpoll_gpu::{Device, Gpu};
 
@@ -15,8 +15,9 @@ use crate::{
 
 /// A layer counts as fitting if there is also room for one sequence of this many tokens.
 const RESERVED_TOKENS: usize = 2048;
-/// About what a step's activations take for each token, in widths of the model.
-const SCRATCH_WIDTHS: usize = 32;
+/// Room for each token's activations, in widths of the model. They take about 30, and twice that while
+/// their buffer moves to a larger one.
+const SCRATCH_WIDTHS: usize = 80;
 
 /// A model's last layers, and perhaps its head. Clones share them.
 #[derive(Clone)]
@@ -76,25 +77,18 @@ impl Offloaded {
                 CacheShape { layers: 1, ..shape }.token_bytes() * context.min(RESERVED_TOKENS)
             }
         };
-        let (mut gpu, mut reserved) = (Gpu::new(&self.device), Vec::new());
-        let mut reserve = |gpu: &mut Gpu, bytes: usize| -> Loaded<()> {
-            // In pieces that any device's buffers can hold.
-            let (floats, zeros) = (bytes / 4, vec![0.0; (bytes / 4).clamp(1, 1 << 22)]);
-            for start in (0..floats).step_by(zeros.len()) {
-                reserved.push(gpu.vector(&zeros[..zeros.len().min(floats - start)])?);
-            }
-            Ok(())
-        };
-        reserve(&mut gpu, 4 * STEP_ROWS * SCRATCH_WIDTHS * width + self.layers.len() * layer_state_bytes)?;
+        let scratch_bytes = 4 * STEP_ROWS * SCRATCH_WIDTHS * width;
+        let mut reserved = vec![self.device.reserve(scratch_bytes + self.layers.len() * layer_state_bytes)?];
+        let mut gpu = Gpu::new(&self.device);
         for tensors in layers.into_iter().rev() {
-            reserve(&mut gpu, layer_state_bytes)?;
+            reserved.push(self.device.reserve(layer_state_bytes)?);
             let layer =
                 Layer::load(&mut Loader::new(&mut gpu, tensors, ledger), architecture, self.first_layer - 1)?;
             self.layers.insert(0, Arc::new(layer));
             self.first_layer -= 1;
         }
         if let Some(tensors) = head {
-            reserve(&mut gpu, 4 * HEAD_ROWS * vocab)?;
+            reserved.push(self.device.reserve(4 * HEAD_ROWS * vocab)?);
             self.head =
                 Some(Arc::new(Head::load(&mut Loader::new(&mut gpu, tensors, ledger), architecture)?));
         }

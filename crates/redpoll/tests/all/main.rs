@@ -8,6 +8,8 @@ mod fixtures;
 mod generation;
 mod json;
 mod loading;
+#[cfg(feature = "gpu")]
+mod offloading;
 mod reference;
 mod schemas;
 mod serving;
