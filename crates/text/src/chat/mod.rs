@@ -166,6 +166,13 @@ impl ChatTemplate {
         self.own_call_syntax().cloned().unwrap_or_else(CallSyntax::plain)
     }
 
+    fn has_system_turn(&self) -> bool {
+        match &*self.style {
+            Style::Rwkv(_) => true,
+            Style::Jinja(jinja, _) => probe::has_system_turn(jinja),
+        }
+    }
+
     fn own_call_syntax(&self) -> Option<&CallSyntax> {
         match &*self.style {
             Style::Rwkv(_) => None,
@@ -205,7 +212,7 @@ impl ChatTemplate {
     ) -> Result<(String, Vec<u32>)> {
         let involves_tools = !self.tools.is_empty() || messages.iter().any(Message::involves_tools);
         let plain = (involves_tools && self.own_call_syntax().is_none())
-            .then(|| tools::in_plain_form(messages, &self.tools));
+            .then(|| tools::in_plain_form(messages, &self.tools, self.has_system_turn()));
         let (messages, tools) = plain.as_ref().map_or((messages, &*self.tools), |plain| (plain, &[]));
         match &*self.style {
             Style::Rwkv(names) => {

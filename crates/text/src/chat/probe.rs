@@ -33,7 +33,8 @@ pub fn call_syntax(jinja: &Jinja) -> Option<CallSyntax> {
     let one = render(&[calling(1)])?;
     let (call, key) = find_call(&one, NAMES[0])?;
     let shared = one.chars().zip(before.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
-    let opener = one.get(shared..call.start)?.trim();
+    // `<think>` before a text and `<call>` before a call start alike.
+    let opener = one.get(one[..shared].trim_end_matches(['<', '|']).len()..call.start)?.trim();
     let closer = one[call.end..].trim_end().strip_suffix(after.trim())?.trim();
 
     let two = render(&[calling(2)]).unwrap_or_default();
@@ -51,6 +52,12 @@ pub fn call_syntax(jinja: &Jinja) -> Option<CallSyntax> {
         key,
         repetition,
     })
+}
+
+/// Whether the template takes a system turn.
+pub fn has_system_turn(jinja: &Jinja) -> bool {
+    let messages = [Message::system(TEXT), Message::user("Hi")];
+    jinja.render(&Tokenizer::bytes(), &messages, &[], None).is_ok_and(|text| text.contains(TEXT))
 }
 
 fn squeezed(text: &str) -> String {

@@ -107,7 +107,7 @@ impl CallSyntax {
 }
 
 /// The conversation in system, user and assistant turns alone, as RWKV was trained to read it.
-pub fn in_plain_form(messages: &[Message], tools: &[Tool]) -> Vec<Message> {
+pub fn in_plain_form(messages: &[Message], tools: &[Tool], has_system_turn: bool) -> Vec<Message> {
     let CallSyntax { opener, closer, .. } = CallSyntax::plain();
     let mut turns = Vec::<Message>::new();
     for (index, message) in messages.iter().enumerate() {
@@ -125,11 +125,13 @@ pub fn in_plain_form(messages: &[Message], tools: &[Tool]) -> Vec<Message> {
         }
     }
     if !tools.is_empty() {
-        if turns.first().is_none_or(|first| first.role != Role::System) {
-            turns.insert(0, Message::system(""));
-        }
         let list: Value = tools.iter().map(Tool::to_json).collect();
-        add_lines(&mut turns[..1], &format!("Tools:\n{list}\n{INSTRUCTION}"));
+        let offer = format!("Tools:\n{list}\n{INSTRUCTION}");
+        match turns.first_mut() {
+            Some(first) if first.role == Role::System => add_lines(&mut turns[..1], &offer),
+            Some(first) if !has_system_turn => first.content.insert_str(0, &(offer + "\n")),
+            _ => turns.insert(0, Message::system(offer)),
+        }
     }
     turns
 }

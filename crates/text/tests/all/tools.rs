@@ -57,6 +57,14 @@ Assistant:"#;
 }
 
 #[test]
+fn without_a_system_turn_the_tools_open_the_users() {
+    let source = "{% for m in messages %}{{ m.content if m.role != 'system' else raise_exception('No.') }}{% endfor %}";
+    let template = ChatTemplate::jinja(source).unwrap().with_tools(&[Tool::new("add", "", "")]);
+    let text = template.prompt(&Tokenizer::bytes(), &[Message::user("Sum?")], Thinking::Off).unwrap().text;
+    assert!(text.starts_with("Tools:\n[{\"name\":\"add\"") && text.ends_with("block.\nSum?"), "{text}");
+}
+
+#[test]
 fn a_template_that_knows_tools_gets_them_as_transformers_gives_them() {
     let expected = r#"[{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]|system  :Be brief.<end>
 |user  :Sum?<end>
@@ -86,6 +94,9 @@ fn a_templates_syntax_is_learnt_from_what_it_writes() {
         assert_eq!([&syntax.opener, &syntax.closer, &syntax.key, &syntax.trigger()], parts);
         assert_eq!(syntax.repetition, repetition);
     }
+    let alike = "{{ tools }}{% for m in messages %}{% for c in m.tool_calls %}<call>{{ c.function | tojson }}\
+        {% else %}<text>{{ m.content }}{% endfor %}{% endfor %}";
+    assert_eq!(ChatTemplate::jinja(alike).unwrap().call_syntax().opener, "<call>");
 }
 
 #[test]
