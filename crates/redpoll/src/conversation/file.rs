@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc};
 use serde_json::{Value, json};
 
 use super::Conversation;
-use crate::{Error, ErrorKind, Message, Model, Result, Role, State, ToolCall, generate::Snapshot};
+use crate::{Error, ErrorKind, Model, Result, Role, State, generate::Snapshot, internal::json};
 
 /// Version 2 added tools. A conversation that has none is still written as version 1.
 const VERSION: u64 = 2;
@@ -33,7 +33,7 @@ impl Conversation {
             "raw": self.is_raw,
             "opening": self.opening,
             "dropped_turns": self.dropped_turns,
-            "messages": self.messages.iter().map(to_json).collect::<Value>(),
+            "messages": self.messages.iter().map(json::message).collect::<Value>(),
             "state_is_origin": self.origin.is_some(),
             "tokens": tokens,
         });
@@ -57,7 +57,7 @@ impl Conversation {
 
     fn from_record(model: &Model, state: State, record: &Value) -> Option<Self> {
         let count = |key: &str| usize::try_from(record[key].as_u64()?).ok();
-        let messages: Vec<_> = record["messages"].as_array()?.iter().map(from_json).collect::<Option<_>>()?;
+        let messages = json::messages(&record["messages"]).ok()?;
         let tokens: Vec<u32> = serde_json::from_value(record["tokens"].clone()).ok()?;
         let mut conversation = Self {
             is_raw: record["raw"].as_bool()?,
@@ -75,30 +75,4 @@ impl Conversation {
         }
         Some(conversation)
     }
-}
-
-fn to_json(message: &Message) -> Value {
-    let mut object = json!({"role": message.role.as_str(), "content": message.content});
-    if !message.tool_calls.is_empty() {
-        let call = |call: &ToolCall| json!({"id": call.id, "name": call.name, "arguments": call.arguments});
-        object["tool_calls"] = message.tool_calls.iter().map(call).collect();
-    }
-    if let Some(id) = &message.tool_call_id {
-        object["tool_call_id"] = json!(id);
-    }
-    object
-}
-
-fn from_json(object: &Value) -> Option<Message> {
-    let call = |call: &Value| {
-        Some(ToolCall::new(call["id"].as_str()?, call["name"].as_str()?, call["arguments"].as_str()?))
-    };
-    let mut message = Message::new(Role::named(object["role"].as_str()?)?, object["content"].as_str()?);
-    if let Some(calls) = object.get("tool_calls") {
-        message.tool_calls = calls.as_array()?.iter().map(call).collect::<Option<_>>()?;
-    }
-    if let Some(id) = object.get("tool_call_id") {
-        message.tool_call_id = Some(id.as_str()?.into());
-    }
-    Some(message)
 }
