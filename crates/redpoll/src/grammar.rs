@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Result, Tool};
 pub(crate) const LEAD: &str = ">";
 /// All the white space that may stand between two parts of JSON: enough to indent, too little to loop in.
 const SPACE: &str = r" |\n[ \t]{0,32}";
-/// llguidance recurses once for each property and `$ref`, and a schema may have thousands.
+/// llguidance recurses once for each property and `$ref`, of which a schema may have thousands.
 const STACK_BYTES: usize = 128 << 20;
 
 /// What the enforced part of a reply may be: calls, or an answer, or either.

@@ -74,7 +74,8 @@ impl Scheduler {
         }
     }
 
-    /// Runs up to this many requests at once, 16 by default. Others wait their turn, and hold no state.
+    /// Runs up to this many requests at once, 16 by default. Others wait their turn, and hold no state
+    /// of their own.
     #[must_use]
     pub fn max_batch(self, requests: usize) -> Self {
         Self { max_batch: requests.max(1), ..self }

@@ -12,6 +12,11 @@ use crate::{Error, Result};
 const MAX_BYTES: usize = 64 << 10;
 /// The most subschemas, once every `$ref` is copied in and every choice multiplied out.
 const MAX_EXPANDED: u64 = 200_000;
+/// llguidance's work grows with the square of an object's properties and patterns, and with the cube of
+/// its properties if it must count them. Objects can be merged, so these limit the whole schema.
+const MAX_PROPERTIES: usize = 1000;
+const MAX_COUNTED_PROPERTIES: usize = 128;
+const MAX_PATTERN_PROPERTIES: usize = 64;
 
 /// The keywords at which llguidance divides a schema into parts that it reads separately.
 const APPLICATORS: [&str; 6] = ["const", "enum", "allOf", "anyOf", "oneOf", "$ref"];
@@ -22,6 +27,9 @@ const REAL_DATE: &str = concat!(
     r"|(?:[1-9]\d(?:0[48]|[2468][048]|[13579][26])|(?:[2468][048]|[13579][26])00)-02-29)",
 );
 const REAL_TIME: &str = r"^(?:[\d-]{10}[tT])?\d\d:\d\d:[0-5]";
+
+/// Stands for the float after 0, whose hundreds of digits would make a needlessly large grammar.
+const SMALLEST: f64 = 1e-30;
 
 pub fn of_answer(text: &str) -> Result<Value> {
     prepare(parse(text)?)
@@ -65,13 +73,20 @@ fn prepare(mut schema: Map<String, Value>) -> Result<Value> {
         .and_then(Value::as_str)
         .is_some_and(|url| url.contains("/draft-0") || url.contains("2019"));
     let mut root = Value::Object(schema);
-    let mut survey = Survey { root: &root, is_old, sizes: HashMap::new(), patterns: Vec::new() };
+    let mut survey = Survey {
+        root: &root,
+        is_old,
+        sizes: HashMap::new(),
+        additions: Vec::new(),
+        totals: Totals::default(),
+    };
     survey.visit(String::new())?;
-    for (pointer, pattern) in survey.patterns {
+    survey.totals.check()?;
+    for (pointer, addition) in survey.additions {
         if let Some(Value::Object(schema)) = root.pointer_mut(&pointer)
             && let Value::Array(parts) = schema.entry("allOf").or_insert(json!([]))
         {
-            parts.push(json!({"pattern": pattern}));
+            parts.push(addition);
         }
     }
     // This replaces any options that came with the schema, which could turn checks off. With `\u`, an
@@ -108,6 +123,42 @@ impl Size {
     }
 }
 
+/// What all the objects of a schema have.
+#[derive(Default)]
+struct Totals {
+    properties: usize,
+    patterns: usize,
+    are_counted: bool,
+}
+
+impl Totals {
+    fn add(&mut self, schema: &Map<String, Value>) {
+        let len = |keyword| match schema.get(keyword) {
+            Some(Value::Object(entries)) => entries.len(),
+            Some(Value::Array(items)) => items.len(),
+            _ => 0,
+        };
+        self.properties += len("properties").max(len("required"));
+        self.patterns += len("patternProperties");
+        self.are_counted |= schema.contains_key("minProperties") || schema.contains_key("maxProperties");
+    }
+
+    fn check(&self) -> Result<()> {
+        let counted = if self.are_counted { self.properties } else { 0 };
+        let limits = [
+            (self.properties, MAX_PROPERTIES, "properties"),
+            (counted, MAX_COUNTED_PROPERTIES, "properties along with `minProperties` or `maxProperties`"),
+            (self.patterns, MAX_PATTERN_PROPERTIES, "patterns in `patternProperties`"),
+        ];
+        match limits.into_iter().find(|(count, limit, _)| count > limit) {
+            Some((count, limit, what)) => {
+                Err(Error::invalid(format!("it has {count} {what}, and the limit is {limit}")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
 /// A walk over every subschema that can be reached.
 struct Survey<'a> {
     root: &'a Value,
@@ -115,8 +166,9 @@ struct Survey<'a> {
     is_old: bool,
     /// By JSON pointer.
     sizes: HashMap<String, Size>,
-    /// Patterns to add, and where.
-    patterns: Vec<(String, &'static str)>,
+    /// Stricter schemas to add, and where.
+    additions: Vec<(String, Value)>,
+    totals: Totals,
 }
 
 impl Survey<'_> {
@@ -127,11 +179,14 @@ impl Survey<'_> {
         };
         // A reference back to it is not copied in.
         self.sizes.insert(pointer.clone(), Size::ONE);
+        self.totals.add(schema);
         let (mut own, mut parts) = (Size::ONE, Vec::new());
         for (keyword, value) in schema {
             if let Some(why) = self.objection(&pointer, schema, keyword, value) {
                 return Err(Error::invalid(cause(format!("`{keyword}` at #{pointer} {why}"))));
             }
+            let additions = reinforcements(schema, keyword, value);
+            self.additions.extend(additions.into_iter().map(|addition| (pointer.clone(), addition)));
             match (keyword.as_str(), value) {
                 ("$ref", Value::String(target)) => {
                     parts.push(self.visit(target[1..].trim_end_matches('/').into())?)
@@ -151,15 +206,6 @@ impl Survey<'_> {
                 }
                 ("items" | "additionalItems" | "additionalProperties", _) => {
                     own.subschemas += self.visit(format!("{pointer}/{keyword}"))?.subschemas;
-                }
-                ("format", Value::String(format)) => {
-                    let patterns: &[_] = match format.as_str() {
-                        "date" => &[REAL_DATE],
-                        "time" => &[REAL_TIME],
-                        "date-time" => &[REAL_DATE, REAL_TIME],
-                        _ => &[],
-                    };
-                    self.patterns.extend(patterns.iter().map(|&pattern| (pointer.clone(), pattern)));
                 }
                 _ => {}
             }
@@ -212,9 +258,7 @@ impl Survey<'_> {
             {
                 Some("is mixed with a draft from before 2020-12")
             }
-            ("additionalItems", _) | ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(true))
-                if is_divided() =>
-            {
+            ("additionalItems", _) if is_divided() => {
                 Some("is in the form of an old draft, beside `$ref`, `enum` or a combination of schemas")
             }
             ("const" | "enum", _) if has_huge_integer(value) => Some("has an integer beyond 2^53"),
@@ -227,6 +271,26 @@ impl Survey<'_> {
             pointer.match_indices('/').map(|(end, _)| end).chain([pointer.len()]).filter(|&end| end > 0);
         let mut ids = ends.filter_map(|end| self.root.pointer(&pointer[..end])?.get("$id")?.as_str());
         ids.any(|id| !id.starts_with('#'))
+    }
+}
+
+/// What llguidance needs besides this keyword, to enforce it.
+fn reinforcements(schema: &Map<String, Value>, keyword: &str, value: &Value) -> Vec<Value> {
+    let patterns = |patterns: &[&str]| patterns.iter().map(|pattern| json!({"pattern": pattern})).collect();
+    // Between 0 and 0.5, it allows 0 itself. Moving the bound to the next float mends that, and
+    // also keeps out the long decimals that would round to it.
+    let beyond = |inclusive: &str, sign: f64| {
+        let bound = if *value == true { schema.get(inclusive) } else { Some(value) };
+        let moved = |bound: f64| if bound == 0.0 { SMALLEST } else { (sign * bound).next_up() };
+        bound.and_then(Value::as_f64).map(|bound| json!({keyword: sign * moved(bound)})).into_iter().collect()
+    };
+    match (keyword, value.as_str()) {
+        ("format", Some("date")) => patterns(&[REAL_DATE]),
+        ("format", Some("time")) => patterns(&[REAL_TIME]),
+        ("format", Some("date-time")) => patterns(&[REAL_DATE, REAL_TIME]),
+        ("exclusiveMinimum", _) => beyond("minimum", 1.0),
+        ("exclusiveMaximum", _) => beyond("maximum", -1.0),
+        _ => Vec::new(),
     }
 }
 

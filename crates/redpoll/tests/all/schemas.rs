@@ -135,6 +135,22 @@ fn what_llguidance_would_let_through_is_kept_out() {
 }
 
 #[test]
+fn numbers_keep_within_their_bounds() {
+    let [model, _] = models();
+    let mut scheduler = Scheduler::new(&model, 1);
+    for (low, high) in [(0.0, 0.5), (-0.5, 0.0), (16.0, 16.25), (-3.01, -3.0), (-1.0, 1.0), (0.25, 9.0)] {
+        for (lower, upper) in [("exclusiveMinimum", "maximum"), ("minimum", "exclusiveMaximum")] {
+            let schema = json!({"type": "number", lower: low, upper: high});
+            // One stops as soon as it may, and the others write digits until a float has no more.
+            for (byte, bias) in [(b'!', 100.0), (b'0', 9.0), (b'9', 9.0)] {
+                let options = noise(&schema).seed(1).logit_bias(byte.into(), bias).frequency_penalty(0.2);
+                assert_meets(&schema, &complete(&mut scheduler, "?", &options));
+            }
+        }
+    }
+}
+
+#[test]
 fn a_token_may_hold_both_the_end_of_the_reasoning_and_the_start_of_the_answer() {
     let schema = json!({"enum": ["Yes", "No"]});
     let reply = |pieces: &[&str]| {
@@ -177,6 +193,7 @@ fn schemas_that_cannot_be_enforced_are_refused_by_name() {
         (n.to_string(), json!({"type": "object", "properties": {"a": half, "b": half}}))
     });
     let doubling: Value = doubling.chain([("0".into(), json!({}))]).collect();
+    let many = |count: usize| (0..count).map(|n| (n.to_string(), json!({}))).collect::<Value>();
     let cases = [
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (json!({"properties": {"a": {"not": {}}}}), "not"),
@@ -197,6 +214,9 @@ fn schemas_that_cannot_be_enforced_are_refused_by_name() {
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!({"$ref": "#"}), "cannot be met"),
         (json!({"description": "x".repeat(70_000)}), "65536"),
+        (json!({"properties": many(1001)}), "limit is 1000"),
+        (json!({"properties": many(129), "minProperties": 1}), "limit is 128"),
+        (json!({"patternProperties": many(65)}), "limit is 64"),
         (json!([]), "not a JSON object"),
     ];
     for (schema, cause) in
@@ -215,7 +235,7 @@ fn the_deepest_schemas_that_fit_do_not_overflow_the_stack() {
     let chain: Vec<_> =
         (1..3300).map(|n| json!({"$ref": format!("#/d/{n}")})).chain([json!({"const": 1})]).collect();
     let chain = json!({"$ref": "#/d/0", "d": chain});
-    let wide = json!({"type": "object", "required": (0..3000).map(|n| n.to_string()).collect::<Value>()});
+    let wide = json!({"type": "object", "required": (0..1000).map(|n| n.to_string()).collect::<Value>()});
     assert_eq!(Request::new(&model, "?", &noise(&chain)).unwrap_err().field(), Some("json_schema"));
     assert!(model.generate("?", &noise(&wide).max_tokens(20)).unwrap().text.starts_with('{'));
 }

@@ -35,6 +35,8 @@ fn is_valid(root: &Value, schema: &Value, value: &Value) -> bool {
             "maxLength" => length.is_none_or(|length| length <= bound()),
             "minimum" => value.as_f64().is_none_or(|number| number >= bound()),
             "maximum" => value.as_f64().is_none_or(|number| number <= bound()),
+            "exclusiveMinimum" => value.as_f64().is_none_or(|number| number > bound()),
+            "exclusiveMaximum" => value.as_f64().is_none_or(|number| number < bound()),
             "format" if rule == "date" => is_date(value.as_str().unwrap()),
             "$defs" | "$schema" | "x-guidance" => true,
             _ => panic!("the validator does not know {keyword}"),
