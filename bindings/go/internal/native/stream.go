@@ -1,0 +1,122 @@
+package native
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"unsafe"
+)
+
+// The REDPOLL_EVENT codes.
+const (
+	eventText      = 1
+	eventReasoning = 2
+	eventEnd       = 3
+)
+
+// ErrStopped says that a stream's reader wanted no more.
+var ErrStopped = errors.New("redpoll: the stream was abandoned")
+
+// A Stream is a redpoll_stream. Closing it cancels its work.
+type Stream struct{ *object }
+
+func (m Model) Generate(text string, options Options) (Stream, error) {
+	return m.startWithText(m.library.generate, text, options)
+}
+
+func (s State) Generate(text string, options Options) (Stream, error) {
+	return s.startWithText(s.library.stateGenerate, text, options)
+}
+
+func (m Model) Chat(messages any, options Options) (Stream, error) {
+	return m.startWithList(m.library.chat, messages, "the messages", options)
+}
+
+func (c Conversation) Reply(messages any, options Options) (Stream, error) {
+	return c.startWithList(c.library.conversationReply, messages, "the messages", options)
+}
+
+func (m Model) Embed(texts []string, options Options) (Stream, error) {
+	return m.startWithList(m.library.embed, texts, "the texts", options)
+}
+
+func (o *object) startWithText(
+	call func(pointer, *byte, uintptr, string, *pointer) pointer, text string, options Options,
+) (Stream, error) {
+	return o.start(options, func(self pointer, options string, out *pointer) pointer {
+		return call(self, unsafe.StringData(text), uintptr(len(text)), options, out)
+	})
+}
+
+func (o *object) startWithList(
+	call func(pointer, string, string, *pointer) pointer, list any, what string, options Options,
+) (Stream, error) {
+	encoded, err := encode(list, what)
+	if err != nil {
+		return Stream{}, err
+	}
+	return o.start(options, func(self pointer, options string, out *pointer) pointer {
+		return call(self, encoded, options, out)
+	})
+}
+
+func (o *object) start(options Options, call func(self pointer, options string, out *pointer) pointer) (Stream, error) {
+	encoded, err := options.encode()
+	if err != nil {
+		return Stream{}, err
+	}
+	made, err := o.derive(o.library.streamFree, func(self pointer, out *pointer) pointer { return call(self, encoded, out) })
+	return Stream{made}, err
+}
+
+// OnPiece gets a piece of the answer or of the reasoning, and returns whether to go on.
+type OnPiece func(text, reasoning string) bool
+
+// Complete polls to the end, and decodes the completion into result. onPiece may be nil.
+func (s Stream) Complete(ctx context.Context, onPiece OnPiece, result any) error {
+	encoded, err := drain[byte](ctx, s, onPiece)
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(encoded, result)
+}
+
+// Vectors polls an embedding to its end.
+func (s Stream) Vectors(ctx context.Context) ([]float32, error) { return drain[float32](ctx, s, nil) }
+
+func drain[T byte | float32](ctx context.Context, s Stream, onPiece OnPiece) ([]T, error) {
+	var event int32
+	var data pointer
+	poll := func(self pointer) error { return s.library.check(s.library.streamPoll(self, &event, &data)) }
+	for goesOn := true; goesOn; {
+		if err := ctx.Err(); err != nil {
+			return nil, err
+		}
+		if err := s.use(poll); err != nil {
+			return nil, err
+		}
+		switch {
+		case event == eventEnd:
+			return takeBuffer[T](s.library, data), nil
+		case event == eventText && onPiece != nil:
+			goesOn = onPiece(string(takeBuffer[byte](s.library, data)), "")
+		case event == eventReasoning && onPiece != nil:
+			goesOn = onPiece("", string(takeBuffer[byte](s.library, data)))
+		default:
+			s.library.bufferFree(data)
+		}
+	}
+	return nil, ErrStopped
+}
+
+// Conversation is the one with the completed reply.
+func (s Stream) Conversation() (Conversation, error) {
+	made, err := s.derive(s.library.conversationFree, s.library.streamConversation)
+	return Conversation{made}, err
+}
+
+// State is the one after the completed text.
+func (s Stream) State() (State, error) {
+	made, err := s.derive(s.library.stateFree, s.library.streamState)
+	return State{made}, err
+}
