@@ -1,5 +1,6 @@
 //! For Redpoll's own front ends and tests. Nothing here is covered by the compatibility promise.
 
+pub mod compat;
 pub mod json;
 mod shared;
 mod transcript;
