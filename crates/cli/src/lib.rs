@@ -25,6 +25,8 @@ use std::{
 
 use clap::Parser;
 
+pub use crate::progress::downloads as show_downloads;
+
 /// Runs RWKV and Llama language models.
 #[derive(Parser)]
 #[command(name = "redpoll", version)]

@@ -1,0 +1,218 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from . import _native
+from ._conversation import Conversation
+from ._errors import InvalidArgumentError
+from ._state import State
+from ._stream import Stream
+from ._tokenizer import Tokenizer
+from ._types import Completion, Messages, ModelInfo, Options, Path, Pooling, Prompt
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
+    from typing_extensions import Unpack
+
+
+class Model:
+    """A language model. Any number of threads may use it, and their requests run in one batch.
+
+    Args:
+        name: A file, a folder, or `OWNER/REPO[@REVISION][/FILE]` on the Hugging Face hub.
+        quant: The type to convert the weights to while loading, such as `Q8_0` or `Q4_0`.
+        threads: 0 or `None` is one for each physical core.
+        gpu_layers: How many layers run on a GPU, or `"all"`.
+        gpu: Part of the name of the GPU to use, if not the best.
+        lora: A LoRA file to merge, or a list of files and `(file, alpha)` pairs.
+        tuned_state: A file with a tuned RWKV state, which every sequence starts from.
+        tokenizer: Replaces the model's own; named as for `Tokenizer`.
+        role_names: The user's and the assistant's names. Messages are then written as `Name: text`.
+        max_batch: The most requests that run at once.
+        cache_bytes: Memory for the states of recent prompts: 512 MiB by default, and 0 for none.
+        cache_dir: A folder that keeps such states over restarts.
+    """
+
+    def __init__(
+        self,
+        name: Path,
+        *,
+        quant: str | None = None,
+        threads: int | None = None,
+        gpu_layers: int | Literal["all"] = 0,
+        gpu: str | None = None,
+        lora: Path | Sequence[Path | tuple[Path, float]] | None = None,
+        tuned_state: Path | None = None,
+        tokenizer: Path | None = None,
+        role_names: tuple[str, str] | None = None,
+        max_batch: int = 16,
+        cache_bytes: int | None = None,
+        cache_dir: Path | None = None,
+    ) -> None:
+        if isinstance(gpu_layers, str) and gpu_layers != "all":
+            raise InvalidArgumentError(f'gpu_layers must be a number or "all", not {gpu_layers!r}')
+        loras = [lora] if isinstance(lora, str | os.PathLike) else lora or []
+        self._name = os.fspath(name)
+        self._native = _native.Model(
+            name,
+            quant=quant,
+            threads=threads or 0,
+            gpu_layers=None if gpu_layers == "all" else gpu_layers,
+            gpu=gpu,
+            loras=[item if isinstance(item, tuple) else (item, None) for item in loras],
+            tuned_state=tuned_state,
+            tokenizer=tokenizer,
+            role_names=role_names,
+            max_batch=max_batch,
+            cache_bytes=cache_bytes,
+            cache_dir=cache_dir,
+        )
+        self.info = ModelInfo(**json.loads(self._native.info()))
+
+    # A string is also an iterable of strings, but is never a batch.
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, *, stream: Literal[False] = False, **options: Unpack[Options]
+    ) -> Completion: ...
+    @overload
+    def generate(self, prompt: Prompt, *, stream: Literal[True], **options: Unpack[Options]) -> Stream: ...
+    @overload
+    def generate(
+        self, prompt: Iterable[Prompt], *, stream: Literal[False] = False, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    def generate(
+        self, prompt: Prompt | Iterable[Prompt], *, stream: bool = False, **options: Unpack[Options]
+    ) -> Completion | Stream | list[Completion]:
+        """Continues raw text, or token ids. A list of those runs as one batch, and gives a list."""
+        return self._run(prompt, False, stream, options)
+
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: str | Messages, *, stream: Literal[False] = False, **options: Unpack[Options]
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: str | Messages, *, stream: Literal[True], **options: Unpack[Options]
+    ) -> Stream: ...
+    @overload
+    def chat(
+        self,
+        messages: Iterable[str | Messages],
+        *,
+        stream: Literal[False] = False,
+        **options: Unpack[Options],
+    ) -> list[Completion]: ...
+    def chat(
+        self,
+        messages: str | Messages | Iterable[str | Messages],
+        *,
+        stream: bool = False,
+        **options: Unpack[Options],
+    ) -> Completion | Stream | list[Completion]:
+        """Replies to messages, each a `role` and a `content`. A string is one message from the user.
+
+        A list of such conversations runs as one batch, and gives a list.
+        """
+        return self._run(messages, True, stream, options)
+
+    def _run(
+        self, given: object, is_chat: bool, stream: bool, options: Options
+    ) -> Completion | Stream | list[Completion]:
+        prompts, is_batch = _split(given, Mapping if is_chat else Integral | Mapping)
+        if not is_batch:
+            reply = self._submit(prompts[0], is_chat, options)
+            return reply if stream else reply.result()
+        if stream:
+            raise InvalidArgumentError(
+                "a stream has one prompt; streams that are open together share a batch"
+            )
+        replies: list[Stream] = []
+        try:
+            for index, prompt in enumerate(prompts):
+                try:
+                    replies.append(self._submit(prompt, is_chat, options))
+                except InvalidArgumentError as error:
+                    raise type(error)(f"item {index} of the batch: {error}") from None
+            return [reply.result() for reply in replies]
+        except BaseException:
+            for reply in replies:
+                reply.cancel()
+            raise
+
+    def _submit(self, prompt: object, is_chat: bool, options: Options) -> Stream:
+        if is_chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        return Stream(self._native.submit(prompt, is_chat, options))
+
+    def embed(self, text: Prompt | Iterable[Prompt], *, pooling: Pooling = "mean") -> NDArray[np.float32]:
+        """A vector for a text, or a row for each of a list.
+
+        `mean` and `last` pool the final hidden states, and have length 1. `state` is RWKV's whole state.
+        """
+        texts, is_batch = _split(text, Integral)
+        vectors = self._native.embed(texts, pooling)
+        return vectors if is_batch else vectors[0]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer. It is found on first use, so logits alone need none."""
+        return Tokenizer._wrap(self._native.tokenizer())
+
+    def tokenize(self, text: str) -> list[int]:
+        """The tokens of plain text, with no BOS."""
+        return self.tokenizer.encode(text)
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """The text of tokens."""
+        return self.tokenizer.decode(tokens)
+
+    def conversation(
+        self, system: str | None = None, *, examples: Messages = (), after: State | None = None
+    ) -> Conversation:
+        """Starts a conversation. Its `system` message and `examples` are never undone, reset or dropped.
+
+        With `after`, the turns are read after a copy of that state instead of the model's initial one.
+        """
+        opening = [*([{"role": "system", "content": system}] if system else []), *examples]
+        return Conversation(
+            self, _native.Conversation(self._native, opening, after._native if after else None)
+        )
+
+    def load_conversation(self, path: Path) -> Conversation:
+        """Reads a file from `Conversation.save`. One that is damaged, or has other weights, is refused."""
+        return Conversation(self, _native.Conversation.load(self._native, path))
+
+    def new_state(self, flat: ArrayLike | None = None) -> State:
+        """The state before any token, or the RWKV state that `flat` has in librwkv's layout."""
+        native = _native.State(self._native)
+        if flat is not None:
+            import numpy as np
+
+            native.import_flat(self._native, np.require(flat, np.float32, ["C", "A"]).reshape(-1))
+        return State(self, native)
+
+    def load_state(self, path: Path) -> State:
+        """Reads a file from `State.save`. One that is damaged, or has other weights, is refused."""
+        return State(self, _native.State.load(self._native, path))
+
+    def __repr__(self) -> str:
+        return (
+            f"<redpoll.Model {self._name!r}: {self.info.architecture}, {self.info.parameters:,} parameters>"
+        )
+
+
+def _split(value: Any, part: type | UnionType) -> tuple[list[Any], bool]:
+    """The inputs in `value`, and whether it is a batch. One input is a string, or a list of `part`s."""
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        return [value], False
+    items = list(value)
+    return ([items], False) if items and isinstance(items[0], part) else (items, True)
