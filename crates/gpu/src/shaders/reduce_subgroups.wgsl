@@ -1,5 +1,6 @@
 // Sums and maxima over a workgroup of THREADS, with subgroup operations. Every thread calls them
-// together and gets the same result. They also act as barriers.
+// together and gets the same result. They also act as barriers. The first one brings together lanes
+// that have left a loop at different times, and ends the reading of the last call's partials.
 
 struct Thread {
     @builtin(local_invocation_index) index: u32,
@@ -12,7 +13,6 @@ struct Thread {
 var<workgroup> partials: array<vec4<f32>, THREADS / 4u>;
 
 fn publish(thread: Thread, partial: vec4<f32>) {
-    workgroupBarrier();
     if thread.lane == 0u {
         partials[thread.subgroup] = partial;
     }
@@ -20,6 +20,7 @@ fn publish(thread: Thread, partial: vec4<f32>) {
 }
 
 fn workgroup_sum(thread: Thread, value: vec4<f32>) -> vec4<f32> {
+    workgroupBarrier();
     publish(thread, subgroupAdd(value));
     var sum = partials[0];
     for (var i = 1u; i < thread.subgroups; i++) {
@@ -29,6 +30,7 @@ fn workgroup_sum(thread: Thread, value: vec4<f32>) -> vec4<f32> {
 }
 
 fn workgroup_max(thread: Thread, value: vec4<f32>) -> vec4<f32> {
+    workgroupBarrier();
     publish(thread, subgroupMax(value));
     var top = partials[0];
     for (var i = 1u; i < thread.subgroups; i++) {
