@@ -5,8 +5,8 @@
 const QUADS = (SIZE + 3u) / 4u;
 // Channels of each thread: more than one only in heads above 256.
 const OWNED = (SIZE + THREADS - 1u) / THREADS;
-// Whether the cells stay in registers between tokens.
-const RESIDENT = SIZE <= 128u;
+// Whether the cells stay in registers between tokens. With more, drivers spill them anyway.
+const RESIDENT = SIZE <= 64u;
 
 struct Head {
     spans: u32,
