@@ -52,6 +52,7 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
+    #[inline(always)]
     pub fn of(dtype: DType) -> Self {
         let floats = |format| Self::Floats { format, bytes: dtype.block_bytes() };
         let codes = |bits, zero, scales| Self::Codes { bits, zero, scales };
@@ -109,6 +110,20 @@ impl Layout {
 
 /// Arranges the stored `rows` as `bands`, which start as zeros.
 pub(crate) fn repack(dtype: DType, columns: usize, rows: &[u8], bands: &mut [[u32; 4]]) {
+    // With the type a constant, each loop loses its branches.
+    macro_rules! specialized {
+        ($($name:ident),*) => {
+            match dtype {
+                $(DType::$name => repack_as(DType::$name, columns, rows, bands),)*
+                _ => repack_as(dtype, columns, rows, bands),
+            }
+        };
+    }
+    specialized!(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K)
+}
+
+#[inline(always)]
+fn repack_as(dtype: DType, columns: usize, rows: &[u8], bands: &mut [[u32; 4]]) {
     let layout = Layout::of(dtype);
     let (row_bytes, steps) = (columns / dtype.block_len() * dtype.block_bytes(), layout.steps(columns));
     for (rows, band) in rows.chunks(BAND * row_bytes).zip(bands.chunks_mut(layout.band_bytes(columns) / QUAD))
