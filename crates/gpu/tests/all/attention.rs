@@ -7,7 +7,7 @@ use redpoll_core::backend::{Attention, Backend, CacheShape, Segment, StateShape}
 use redpoll_gpu::{DeviceOptions, Gpu};
 use redpoll_testkit::Rng;
 
-use crate::rig::{FIRST_LAYER, LAYERS, Subject, begin, devices, one_device, private};
+use crate::rig::{FIRST_LAYER, LAYERS, Subject, begin, devices, is_exhaustive, one_device, private};
 
 /// For each step, the positions that each sequence reads.
 type Steps<'a> = &'a [&'a [Range<usize>]];
@@ -72,7 +72,7 @@ fn heads_and_groups_of_awkward_sizes() {
     for (heads, size, exact, group) in
         [(3, 2, false, 1), (2, 22, true, 3), (2, 64, false, 4), (1, 256, false, 5)]
     {
-        let devices = if size == 22 || size == 64 { devices() } else { one_device() };
+        let devices = if size == 64 || is_exhaustive() { devices() } else { one_device() };
         agree!(devices, size, 5e-5, |backend| history(backend, shape(heads, size, exact), group, steps));
     }
 }

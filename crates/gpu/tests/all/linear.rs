@@ -4,11 +4,11 @@ use redpoll_core::{
     DType,
     backend::{Activation, Backend, Input, Linear, Shifted, Weights},
 };
-use redpoll_gpu::{DeviceOptions, Gpu};
+use redpoll_gpu::{Device, DeviceOptions, Gpu};
 use redpoll_testkit::Rng;
 
 use crate::{
-    rig::{Subject, devices, one_device, private},
+    rig::{Subject, is_exhaustive, one_device, private, with_features},
     weights::{Stored, every_dtype, untied_inputs},
 };
 
@@ -27,7 +27,7 @@ fn products<B: Subject>(backend: &mut B, stored: &Stored, tokens: &[usize]) -> V
     tokens.iter().flat_map(|&tokens| product(backend, stored, &matrix, tokens)).collect()
 }
 
-fn check_type(dtype: DType) {
+fn check_type(dtype: DType, device: &Option<Device>, tokens: &[usize]) {
     // The last width of each needs several turns of a workgroup's threads, and ends within one.
     let columns = match dtype.block_len() {
         1 => [1, 24, 533],
@@ -36,25 +36,44 @@ fn check_type(dtype: DType) {
     };
     for (rows, columns) in [1, 70, 7].into_iter().zip(columns) {
         let stored = Stored::random(&mut Rng::new(2), dtype, rows, columns);
-        agree!(devices(), format!("{dtype} {rows}×{columns}"), 3e-5, |backend| products(
-            backend, &stored, &TOKENS
+        agree!(device, format!("{dtype} {rows}×{columns}"), 3e-5, |backend| products(
+            backend, &stored, tokens
         ));
     }
 }
 
-#[test]
-fn float_types_in_every_kernel() {
-    every_dtype().filter(|dtype| dtype.block_len() == 1).for_each(check_type);
+fn check_types(block_len: usize) {
+    // One token and a few differ only in a constant. The groups below take a few, in four types.
+    let (device, tokens) = (with_features(true), if is_exhaustive() { &TOKENS[..] } else { &[1, 67] });
+    every_dtype()
+        .filter(|dtype| dtype.block_len() == block_len)
+        .for_each(|dtype| check_type(dtype, &device, tokens));
 }
 
 #[test]
-fn block_types_in_every_kernel() {
-    every_dtype().filter(|dtype| dtype.block_len() == 32).for_each(check_type);
+fn float_types() {
+    check_types(1);
 }
 
 #[test]
-fn k_types_in_every_kernel() {
-    every_dtype().filter(|dtype| dtype.block_len() == 256).for_each(check_type);
+fn block_types() {
+    check_types(32);
+}
+
+#[test]
+fn k_types() {
+    check_types(256);
+}
+
+#[test]
+fn fallbacks_for_subgroups_and_packed_dots() {
+    let device = with_features(false);
+    if is_exhaustive() {
+        return every_dtype().for_each(|dtype| check_type(dtype, &device, &TOKENS));
+    }
+    for (dtype, tokens) in [DType::Q6_K, DType::F16, DType::Q8_0].into_iter().zip(TOKENS) {
+        check_type(dtype, &device, &[tokens]);
+    }
 }
 
 #[test]

@@ -6,7 +6,9 @@ use redpoll_core::backend::{
 use redpoll_gpu::{DeviceOptions, Gpu, State};
 use redpoll_testkit::Rng;
 
-use crate::rig::{FIRST_LAYER, LAYERS, Subject, begin, devices, one_device, private};
+use crate::rig::{
+    FIRST_LAYER, LAYERS, Subject, begin, devices, is_exhaustive, one_device, private, with_features,
+};
 
 /// For each step, the tokens of each sequence.
 type Steps<'a> = &'a [&'a [usize]];
@@ -108,13 +110,18 @@ fn rwkv4_over_several_sequences() {
 }
 
 fn check_heads(memory: Memory) {
+    let (device, plain) = (with_features(true), with_features(false));
     for (heads, size) in [(3, 7), (2, 64)] {
-        agree!(devices(), size, 1e-4, |backend| history(backend, shape(memory, heads, size), MIXED));
+        let case = shape(memory, heads, size);
+        agree!(device, size, 1e-4, |backend| history(backend, case, MIXED));
+        if size == 7 || is_exhaustive() {
+            agree!(plain, format!("{size}, plain"), 1e-4, |backend| history(backend, case, MIXED));
+        }
     }
     // More tokens than one dispatch takes.
-    agree!(one_device(), "a prompt", 1e-4, |backend| history(backend, shape(memory, 1, 64), &[&[300, 2]]));
+    agree!(device, "a prompt", 1e-4, |backend| history(backend, shape(memory, 2, 7), &[&[160, 2]]));
     // Too large for registers, and with more channels than threads.
-    agree!(one_device(), 261, 1e-4, |backend| history(backend, shape(memory, 2, 261), &[&[3]]));
+    agree!(device, 261, 1e-4, |backend| history(backend, shape(memory, 2, 261), &[&[3]]));
 }
 
 #[test]
@@ -128,13 +135,11 @@ fn rwkv7_over_several_sequences() {
 }
 
 #[test]
-fn the_largest_head_outlasts_mesas_limit_on_loops() {
-    // 32 tokens are 65,536 iterations.
-    agree!(one_device(), 1024, 1e-4, |backend| history(
-        backend,
-        shape(Memory::ValueByKey, 1, 1024),
-        &[&[33]]
-    ));
+fn a_large_head_outlasts_mesas_limit_on_loops() {
+    // Mesa ends loops after 65,535 iterations. These are 32 tokens of the one, and 249 of the other.
+    let (size, tokens) = if is_exhaustive() { (1024, 33) } else { (261, 250) };
+    let (device, case) = (with_features(true), shape(Memory::ValueByKey, 1, size));
+    agree!(device, size, 1e-4, |backend| history(backend, case, &[&[tokens]]));
     for device in one_device() {
         let error =
             State::new(device, StateShape::Recurrent(shape(Memory::ValueByKey, 1, 1025)), 0).err().unwrap();

@@ -21,13 +21,24 @@ pub fn private(options: DeviceOptions) -> Option<Device> {
     Device::open_private(Some(&adapter()?), true, options).unwrap()
 }
 
-/// A device with subgroups, where the adapter has them, and packed dot products; and one with neither.
-/// After a skip there are none.
+/// A device with subgroups, where the adapter has them, and packed dot products; or one with neither.
+/// A software device compiles one kernel at a time, so a test that needs many opens its own.
+pub fn with_features(on: bool) -> Option<Device> {
+    private(DeviceOptions { subgroups: Some(on), packed_dots: Some(on), ..Default::default() })
+}
+
+/// Whether to take every combination of weight type, kernel and fallback.
+pub fn is_exhaustive() -> bool {
+    env::var("REDPOLL_TEST_GPU").as_deref() == Ok("all")
+        || one_device().iter().any(|device| !device.info().is_software)
+}
+
+/// A device with the features and one without, which tests share. After a skip there are none.
 pub fn devices() -> &'static [Device] {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
-    let open =
-        |on| private(DeviceOptions { subgroups: Some(on), packed_dots: Some(on), ..Default::default() });
-    adapter().map_or(&[], |_| DEVICES.get_or_init(|| [true, false].into_iter().filter_map(open).collect()))
+    adapter().map_or(&[], |_| {
+        DEVICES.get_or_init(|| [true, false].into_iter().filter_map(with_features).collect())
+    })
 }
 
 /// The first of [`devices`], for what does not depend on their difference.
