@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use redpoll_core::backend::BackendError;
 use wgpu::{Backend, DeviceType};
 
-use crate::Result;
+use crate::{Result, fork};
 
 /// Allocations fail beyond this percentage of what the system offers the process. Past all of it,
 /// drivers move memory to the host without a word, and decoding becomes many times slower.
@@ -36,14 +36,19 @@ pub(crate) struct Adapter {
     pub info: AdapterInfo,
 }
 
-/// The adapters that can run the kernels, best first. The first call loads the drivers.
+/// The adapters that can run the kernels, best first. The first call loads the drivers, and a child
+/// that is forked after that has none.
 pub fn adapters() -> Vec<AdapterInfo> {
     all().iter().map(|adapter| adapter.info.clone()).collect()
 }
 
 fn all() -> &'static [Adapter] {
     static ALL: OnceLock<Vec<Adapter>> = OnceLock::new();
+    if fork::is_child() {
+        return &[];
+    }
     ALL.get_or_init(|| {
+        fork::claim_drivers();
         let backends = wgpu::Backends::VULKAN | wgpu::Backends::METAL | wgpu::Backends::DX12;
         // wgpu panics on a system for which it has no back end at all.
         if !wgpu::Instance::enabled_backend_features().intersects(backends) {
@@ -101,6 +106,7 @@ fn describe(info: wgpu::AdapterInfo) -> AdapterInfo {
 
 /// The adapter that [`crate::Device::open`] describes.
 pub(crate) fn choose(name: Option<&str>, allow_software: bool) -> Result<Option<&'static Adapter>> {
+    fork::check()?;
     Ok(position(&adapters(), name, allow_software)?.map(|index| &all()[index]))
 }
 

@@ -15,6 +15,7 @@ use redpoll_core::backend::BackendError;
 use crate::{
     AdapterInfo, QUAD, Result,
     adapter::{self, Adapter},
+    fork,
     heap::Heaps,
     kernel::{Features, Kernels},
     lock,
@@ -84,6 +85,13 @@ pub(crate) struct Shared {
     /// Each recorder's next step, by its number. They are here so that freeing a buffer can drop
     /// those that would keep it alive.
     pub spares: Mutex<HashMap<u64, Spare>>,
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // One more reference keeps the last one from closing the device.
+        fork::leak_in_child(&mut Some(self.0.clone()));
+    }
 }
 
 impl Device {
@@ -190,8 +198,9 @@ impl Device {
         change(&mut lock(&self.0.counts));
     }
 
-    /// Fails if the device is lost.
+    /// Fails if the device is lost, or is a parent process's.
     pub(crate) fn check(&self) -> Result<()> {
+        fork::check()?;
         match self.0.failure.get() {
             None if self.0.raw.as_core().is_some_and(|core| core.is_valid()) => Ok(()),
             Some(cause) if !cause.is_empty() => {

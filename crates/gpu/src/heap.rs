@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use crate::{Device, QUAD, Result, kernel::Access, lock, storage::Storage, transfer::Place};
+use crate::{Device, QUAD, Result, fork, kernel::Access, lock, storage::Storage, transfer::Place};
 
 /// A buffer, and which parts of it are taken.
 pub(crate) struct Heap {
@@ -37,6 +37,7 @@ impl Heap {
 
     /// Takes the first gap that is large enough, or else grows.
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Block> {
+        self.storage.device.check()?;
         let (len, mut taken) = (bytes.max(1).next_multiple_of(QUAD), lock(&self.taken));
         let mut start = 0;
         for (&next_start, &next_end) in &*taken {
@@ -94,6 +95,9 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        if fork::is_child() {
+            return;
+        }
         let mut taken = lock(&self.heap.taken);
         taken.remove(&self.start);
         if let Some((_, &end)) = taken.last_key_value()

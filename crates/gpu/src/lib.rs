@@ -16,6 +16,7 @@ mod backend;
 mod bandwidth;
 mod buffer;
 mod device;
+mod fork;
 mod heap;
 mod kernel;
 mod layout;

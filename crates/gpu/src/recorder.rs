@@ -156,6 +156,7 @@ impl Recorder {
 
     fn try_run(&mut self, read: Option<(&Buffer, &mut [f32])>) -> Result<()> {
         let device = &self.device;
+        device.check()?;
         if self.commands.is_empty() && read.is_none() {
             return device.wait();
         }

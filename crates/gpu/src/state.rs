@@ -97,6 +97,7 @@ impl State {
     /// Makes room in a cache for `positions`, and forgets the tokens after them.
     pub(crate) fn claim(&mut self, positions: Range<usize>) -> Result<()> {
         let StateShape::Cache(shape) = self.shape else { return Ok(()) };
+        self.device.check()?;
         assert!(positions.start <= self.tokens, "a cache has no gaps");
         let token_bytes = CacheSizes::of(shape).token;
         // Layers grow in order, so after a failure the last is the shortest.

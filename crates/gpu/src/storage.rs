@@ -1,10 +1,10 @@
 //! Device memory that kernels can bind, counted against the budget.
 
-use std::sync::{Arc, Mutex, atomic::Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError, atomic::Ordering::Relaxed};
 
 use wgpu::BufferUsages;
 
-use crate::{Device, QUAD, Result, kernel::Access, lock};
+use crate::{Device, QUAD, Result, fork, kernel::Access, lock};
 
 /// The largest piece of a [`Reservation`].
 const RESERVED_PIECE: usize = 64 << 20;
@@ -50,6 +50,12 @@ impl Drop for Charge {
     fn drop(&mut self) {
         lock(&self.0.0.spares).clear();
         self.0.0.allocated.fetch_sub(self.1, Relaxed);
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        fork::leak_in_child(self.allocation.get_mut().unwrap_or_else(PoisonError::into_inner));
     }
 }
 
@@ -106,6 +112,7 @@ impl Storage {
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
         let device = &self.device;
+        device.check()?;
         if bytes > device.0.largest_buffer {
             return Err(device.too_large(bytes, device.0.largest_buffer));
         }

@@ -10,7 +10,7 @@ use std::{
 
 use wgpu::{BufferUsages, MapMode};
 
-use crate::{Device, Result, kernel::Access, lock, storage::Storage};
+use crate::{Device, Result, fork, kernel::Access, lock, storage::Storage};
 
 /// The most bytes that one submission of a transfer moves.
 pub(crate) const CHUNK: usize = 16 << 20;
@@ -25,6 +25,12 @@ pub(crate) struct Place<'a> {
 /// Memory that the host can map, for one direction.
 #[derive(Default)]
 pub(crate) struct Staging(Option<wgpu::Buffer>);
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        fork::leak_in_child(&mut self.0);
+    }
+}
 
 impl Staging {
     /// Its buffer, with room for `bytes`.
@@ -138,6 +144,7 @@ impl Device {
 
     /// Whatever is submitted later sees the bytes.
     pub(crate) fn upload(&self, parts: &[(Place<'_>, &[u8])]) -> Result<()> {
+        self.check()?;
         for batch in batches(parts.iter().map(|(_, bytes)| bytes.len())) {
             let uploads = &mut lock(&self.0.transfers).uploads;
             uploads.swap(0, 1);
@@ -155,10 +162,11 @@ impl Device {
                 }
             })?;
         }
-        self.check()
+        Ok(())
     }
 
     pub(crate) fn download(&self, parts: &mut [(Place<'_>, &mut [u8])]) -> Result<()> {
+        self.check()?;
         for batch in batches(parts.iter().map(|(_, bytes)| bytes.len())) {
             let download = &mut lock(&self.0.transfers).download;
             let staging =
@@ -180,7 +188,7 @@ impl Device {
                 }
             })?;
         }
-        self.check()
+        Ok(())
     }
 
     /// Makes copies `(from, to, bytes)`. wgpu cannot copy within a buffer, so they go through another.
