@@ -48,7 +48,7 @@ func TestTheExamplesInTheDocs(t *testing.T) {
 	copyFile("go.sum", filepath.Join(module, "go.sum"))
 	run(t, module, noCgo, "go", "mod", "edit", "-replace", "redpoll="+Must(os.Getwd()))
 	run(t, module, noCgo, "go", "mod", "tidy")
-	run(t, module, noCgo, "go", "build", "-ldflags=-s", "-o", "bin/", "./...")
+	run(t, module, noCgo, "go", "build", "-gcflags=all=-N -l -dwarf=false", "-ldflags=-s", "-o", "bin/", "./...")
 	program := func(index int) string { return filepath.Join(module, "bin", fmt.Sprint("example", index)) }
 
 	home := t.TempDir()

@@ -11,6 +11,7 @@ import (
 
 func TestTheGPUOptionsMoveLayers(t *testing.T) {
 	t.Setenv("REDPOLL_GPU", "software")
+	t.Setenv("XDG_RUNTIME_DIR", t.TempDir())
 	other := Must(redpoll.Load(Path(t, "rwkv4.bin"), redpoll.GPULayers(redpoll.AllLayers)))
 	defer other.Close()
 	if other.Info().GPU == "" {
