@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from harness import CHAT, COMPLETIONS, HELLO, events, redpoll
+from harness import CHAT, COMPLETIONS, HELLO, events, missing, redpoll
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -308,6 +308,18 @@ def test_models(rwkv, llama):
         ("poet", "rwkv7.bin"),
     ]
     assert llama.client.models.retrieve("llama").max_model_len == 2048
+
+
+def test_layers_on_a_gpu(rwkv, serve, tmp_path):
+    env = {"REDPOLL_GPU": "software", "XDG_RUNTIME_DIR": str(tmp_path)}
+    adapters = json.loads(redpoll("info", rwkv.model, "--json", env=env).stdout)["adapters"]
+    if not any(adapter["software"] for adapter in adapters):
+        missing("a software GPU")
+    servers = rwkv, serve("--gpu-layers=1", env=env)
+    assert [server.client.models.list().data[0].gpu_layers for server in servers] == [0, 1]
+    cpu, gpu = (s.complete(max_tokens=3, temperature=0, logprobs=0).choices[0].logprobs for s in servers)
+    assert gpu.tokens == cpu.tokens
+    assert gpu.token_logprobs == pytest.approx(cpu.token_logprobs, abs=1e-4)
 
 
 def test_a_name_may_have_a_slash(serve):

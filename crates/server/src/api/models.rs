@@ -39,6 +39,7 @@ fn models(app: &App) -> impl Iterator<Item = Value> {
             "parent": parent,
             "architecture": app.model.info().architecture,
             "max_model_len": app.model.info().context,
+            "gpu_layers": app.model.info().gpu_layers,
             "has_chat_template": app.has_chat_template,
         })
     })
