@@ -9,8 +9,11 @@ use redpoll_testkit::{Rng, skip};
 
 /// The name of the adapter under test, or `None` after a skip.
 pub fn adapter() -> Option<String> {
-    let software_only = env::var("REDPOLL_GPU").as_deref() == Ok("software");
-    let found = adapters().into_iter().find(|info| info.is_software || !software_only);
+    let wanted = env::var("REDPOLL_GPU").unwrap_or_default().to_lowercase();
+    let found = adapters().into_iter().find(|info| match wanted.as_str() {
+        "software" => info.is_software,
+        name => info.name.to_lowercase().contains(name),
+    });
     if found.is_none() {
         skip("there is no GPU, and no software Vulkan driver such as Mesa's");
     }
