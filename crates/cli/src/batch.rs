@@ -50,7 +50,7 @@ impl Batch<'_> {
                 if let Event::Finished(result) = event
                     && let Some(place) = running.remove(&id)
                 {
-                    let result = result.map(|completion| output::completion_json(&completion));
+                    let result = result.map(|completion| internal::json::completion(&completion));
                     pending[place - printed].result = Some(result.map_err(Into::into));
                 }
             });

@@ -84,7 +84,7 @@ fn embed(runner: &mut Runner, pooling: Pooling, lines: &[(usize, &[u8])]) -> Res
     let has_text = |text: &&str| !text.trim().is_empty();
     let mut vectors = runner.embed(texts.iter().copied().filter(has_text), pooling)?.into_iter();
     let value = |text| match has_text(text).then(|| vectors.next()).flatten() {
-        Some(vector) => vector.into_iter().map(output::number).collect(),
+        Some(vector) => vector.into_iter().map(redpoll::internal::json::number).collect(),
         None => Value::Null,
     };
     Ok(texts.iter().map(value).collect())

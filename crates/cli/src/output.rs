@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use redpoll::{Completion, Event, Request, Scheduler};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 pub const LIMIT_REACHED: &str = "The text was cut short by --max-tokens or the end of the context.";
 
@@ -40,34 +40,6 @@ pub fn print_json(value: &Value) -> io::Result<()> {
         if c.is_control() { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
     }
     writeln!(io::stdout(), "{line}")
-}
-
-/// A JSON number with no more digits than an `f32` has.
-pub fn number(value: f32) -> Value {
-    json!(value.to_string().parse::<f64>().ok())
-}
-
-pub fn completion_json(completion: &Completion) -> Value {
-    let mut object = json!({
-        "text": completion.text,
-        "tokens": completion.tokens,
-        "prompt_tokens": completion.prompt_tokens,
-        "cached_tokens": completion.cached_tokens,
-        "finish_reason": completion.finish_reason.as_str(),
-    });
-    if !completion.reasoning.is_empty() {
-        object["reasoning"] = json!(completion.reasoning);
-    }
-    if !completion.logprobs.is_empty() {
-        let entry = |token: u32, logprob| json!({"token": token, "logprob": number(logprob)});
-        let entries = completion.tokens.iter().zip(&completion.logprobs).map(|(&token, logprobs)| {
-            let mut chosen = entry(token, logprobs.chosen);
-            chosen["top"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
-            chosen
-        });
-        object["logprobs"] = entries.collect();
-    }
-    object
 }
 
 /// Counts and speeds, in one line.

@@ -80,7 +80,7 @@ impl Run {
         let mut scheduler = self.cache.scheduler(&model, self.model.threads, true)?;
         let completion = if self.json {
             let completion = scheduler.run(request, |_| ControlFlow::Continue(()))?;
-            let mut report = output::completion_json(&completion);
+            let mut report = redpoll::internal::json::completion(&completion);
             report["gpu_layers"] = model.info().gpu_layers.into();
             output::print_json(&report)?;
             completion

@@ -3,8 +3,8 @@
 //! A step works on a flat list of tokens, one buffer row each, cut into [`Segment`]s. Decoding,
 //! reading a prompt and serving many sequences differ only in how the rows are cut.
 //!
-//! Every operator computes a row from that row and its own sequence's past alone, and in one fixed
-//! order. That is why results do not depend on threads, chunking or neighbours.
+//! Every operator computes a row from that row and its own sequence's past alone. The CPU does so in
+//! one fixed order, which is why its results do not depend on threads, chunking or neighbours.
 
 use std::ops::Range;
 

@@ -5,10 +5,9 @@ use std::{path::Path, sync::Arc};
 use serde_json::{Value, json};
 
 use super::Conversation;
-use crate::{Error, ErrorKind, Model, Result, Role, State, generate::Snapshot, internal::json};
+use crate::{Error, ErrorKind, Model, Result, State, generate::Snapshot, internal::json};
 
-/// Version 2 added tools. A conversation that has none is still written as version 1.
-const VERSION: u64 = 2;
+const VERSION: u64 = 1;
 
 impl Conversation {
     /// Writes the turns and the model's state. The file appears whole or not at all.
@@ -26,10 +25,8 @@ impl Conversation {
             blank = self.model.new_state()?;
             (&blank, &[][..])
         };
-        let has_tools =
-            self.messages.iter().any(|turn| turn.role == Role::Tool || !turn.tool_calls.is_empty());
         let record = json!({
-            "conversation": if has_tools { VERSION } else { 1 },
+            "conversation": VERSION,
             "raw": self.is_raw,
             "opening": self.opening,
             "dropped_turns": self.dropped_turns,
@@ -49,7 +46,7 @@ impl Conversation {
         let refuse = |kind, reason: &str| Error::new(kind, format!("{}: {reason}", path.display()));
         match record["conversation"].as_u64() {
             None => Err(refuse(ErrorKind::BadFile, "it holds a state, but no conversation")),
-            Some(1..=VERSION) => Self::from_record(model, state, &record)
+            Some(VERSION) => Self::from_record(model, state, &record)
                 .ok_or_else(|| refuse(ErrorKind::BadFile, "its conversation is malformed")),
             Some(_) => Err(refuse(ErrorKind::Unsupported, "its conversation needs a later Redpoll")),
         }

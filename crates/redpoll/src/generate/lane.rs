@@ -103,6 +103,12 @@ impl Lane {
         self.tokens.len() - self.read
     }
 
+    /// Whether its state has read exactly the tokens that it should have, which a failed step can undo.
+    pub fn is_intact(&self) -> bool {
+        let start = self.origin.as_ref().map_or(0, |origin| origin.position());
+        !self.state.is_spoilt && self.state.position() == start + self.read
+    }
+
     /// The most tokens that it can read in one step.
     pub fn run(&self) -> usize {
         let most = if self.is_awaited { self.unread() - 1 } else { self.unread() };

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, fmt, mem, ops::ControlFlow};
 
 use redpoll_core::recycle;
 
-use super::{Completion, Event, FinishReason, Request, sequence::Sequence};
+use super::{Completion, Event, FinishReason, Request, lane::Lane, sequence::Sequence};
 use crate::{
     CacheOptions, Error, Model, Result, Runner, Segment, runner::STEP_ROWS, sampler::Logits,
     state::PrefixCache,
@@ -236,14 +236,27 @@ impl Scheduler {
                     });
                 }
             }
-            // Requests are checked beforehand, so this is the device's failure and no request's fault.
-            Err(error) => {
-                for sequence in &mut self.running {
-                    if sequence.lanes.iter().any(|lane| lane.rows > 0) {
-                        sequence.outcome = Some(Err(error.clone()));
-                    }
-                }
-            }
+            Err(error) => self.recover(&error),
+        }
+    }
+
+    /// Requests are checked beforehand, so a step fails only through its device, as when memory runs out.
+    /// The requests that it left half-read fail. If there are none, the one that wants the most memory
+    /// does, and the others try again.
+    fn recover(&mut self, error: &Error) {
+        let mut has_failed = false;
+        for sequence in self.running.iter_mut().filter(|sequence| !sequence.lanes.iter().all(Lane::is_intact))
+        {
+            (sequence.outcome, has_failed) = (Some(Err(error.clone())), true);
+        }
+        // RWKV's states are all of one size, so there the newest gives way.
+        let grows = self.runner.model().info().context.is_some();
+        let in_step =
+            self.running.iter_mut().filter(|sequence| sequence.lanes.iter().any(|lane| lane.rows > 0));
+        let largest =
+            in_step.max_by_key(|sequence| (grows.then(|| sequence.lanes[0].tokens.len()), sequence.id));
+        if let Some(sequence) = largest.filter(|_| !has_failed) {
+            sequence.outcome = Some(Err(error.clone()));
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{env, fs};
 
 use redpoll::{
-    CacheOptions, DType, ErrorKind, LoadOptions, Model, Output, Runner, Scheduler, Segment, State,
+    CacheOptions, DType, ErrorKind, LoadOptions, Model, Output, Request, Runner, Scheduler, Segment, State,
     internal::{adapters, offload_to},
 };
 use redpoll_gpu::{Device, DeviceOptions};
@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use crate::{
     support::{bits, open, run, worst_error},
-    text_support::{complete, letters},
+    text_support::{assert_same, complete, finish_all, letters},
 };
 
 const ALL: usize = usize::MAX;
@@ -296,5 +296,24 @@ fn a_lost_device_is_an_error_everywhere() {
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
         state.reset();
         assert_eq!(eval(&cpu, &mut state, &[1]), run(&cpu, &[1]).last());
+    }
+}
+
+#[test]
+fn a_request_that_finds_no_memory_fails_alone() {
+    for cpu in models() {
+        let Some(device) = private(DeviceOptions { memory: Some(32 << 20), ..Default::default() }) else {
+            return;
+        };
+        let (model, options) = (on(&device, &cpu, ALL), letters(&cpu, 5));
+        let mut scheduler = Scheduler::new(&model, 1);
+        let expected = complete(&mut scheduler, "a", &options);
+        let first = scheduler.submit(Request::new(&model, "a", &options).unwrap());
+        (0..2).for_each(|_| scheduler.step(|_, _| {}));
+        let _the_rest: Vec<_> = std::iter::from_fn(|| device.reserve(8 << 10).ok()).collect();
+        let second = scheduler.submit(Request::new(&model, "a prompt that is longer", &options).unwrap());
+        let results = finish_all(&mut scheduler);
+        assert_same(results[&first].as_ref().unwrap(), &expected);
+        assert!(results[&second].as_ref().unwrap_err().to_string().contains("out of memory"));
     }
 }
