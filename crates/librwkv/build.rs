@@ -9,7 +9,8 @@ fn main() {
     if variable("CARGO_CFG_TARGET_VENDOR") == "apple" {
         println!("cargo::rustc-link-arg-cdylib=-Wl,-install_name,@rpath/{library}.dylib");
     } else if variable("CARGO_CFG_TARGET_FAMILY") == "unix" {
-        println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,{library}.so");
+        // The form for a cdylib would also rename the Python module, which links this crate.
+        println!("cargo::rustc-link-arg=-Wl,-soname,{library}.so");
         // Clients call `dlclose` after freeing one context, while the threads of others still run
         // this code. macOS never unloads a library that has thread-local variables.
         println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");

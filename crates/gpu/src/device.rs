@@ -199,7 +199,7 @@ impl Device {
     }
 
     /// Fails if the device is lost, or is a parent process's.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         fork::check()?;
         match self.0.failure.get() {
             None if self.0.raw.as_core().is_some_and(|core| core.is_valid()) => Ok(()),

@@ -76,6 +76,11 @@ pub fn offload_to(model: &Model, device: &redpoll_gpu::Device, layers: usize) ->
     model.offload_to(device.clone(), layers)
 }
 
+/// Fails if the model has a GPU that was lost, and so can never run again.
+pub fn check_gpu(model: &Model) -> Result<()> {
+    model.0.network.offloaded.iter().try_for_each(|offloaded| offloaded.check())
+}
+
 /// Bytes a second that the model's GPU reads from its memory, if it has one.
 pub fn measure_gpu_bandwidth(model: &Model) -> Result<Option<f64>> {
     model.0.network.offloaded.as_ref().map(|offloaded| offloaded.measure_bandwidth()).transpose()

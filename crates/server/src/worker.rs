@@ -31,6 +31,7 @@ const SHARED_CHORE_ROWS: usize = 64;
 const CHORE_ROWS: usize = 256;
 
 /// Work that is done a slice at a time between steps. It gets the most tokens that it should read.
+/// Given none, it only tells whether it is still wanted.
 pub type Chore = Box<dyn FnMut(&mut Runner, usize) -> ControlFlow<()> + Send>;
 
 pub enum Job {
@@ -115,6 +116,7 @@ impl Worker {
             if !scheduler.is_idle() {
                 self.step(&mut scheduler);
             }
+            self.chores.retain_mut(|chore| chore(scheduler.runner(), 0).is_continue());
             if let Some(mut chore) = self.chores.pop_front() {
                 let rows = if scheduler.is_idle() { CHORE_ROWS } else { SHARED_CHORE_ROWS };
                 if chore(scheduler.runner(), rows).is_continue() {

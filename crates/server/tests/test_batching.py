@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import select
 import signal
 import struct
 import subprocess
@@ -154,6 +155,21 @@ def test_a_full_queue(serve):
     server.wait_for_idle()
     for _ in range(20):
         assert len(server.chat(n=4, max_tokens=1).choices) == 4
+
+
+def test_embeddings_that_wait_their_turn_leave_with_their_client(serve):
+    server = serve()
+    sockets = []
+    for count in range(1, 6):
+        sockets.append(server.begin(EMBEDDINGS, {"input": "a" * 1_000_000}))
+        server.wait_for(embeddings_pending=count)
+    sockets.pop().close()
+    server.wait_for(embeddings_pending=4)
+    # None of the others has been answered.
+    assert select.select(sockets, [], [], 0)[0] == []
+    for sock in sockets:
+        sock.close()
+    server.wait_for(embeddings_pending=0)
 
 
 def test_metrics(serve):

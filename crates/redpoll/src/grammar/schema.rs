@@ -30,6 +30,8 @@ const REAL_TIME: &str = r"^(?:[\d-]{10}[tT])?\d\d:\d\d:[0-5]";
 
 /// Stands for the float after 0, whose hundreds of digits would make a needlessly large grammar.
 const SMALLEST: f64 = 1e-30;
+/// llguidance holds bounds as floats and then as `i64`, so larger ones are rounded or overflow.
+const LARGEST: f64 = ((1u64 << 53) - 1) as f64;
 
 pub fn of_answer(text: &str) -> Result<Value> {
     prepare(parse(text)?)
@@ -78,11 +80,18 @@ fn prepare(mut schema: Map<String, Value>) -> Result<Value> {
         is_old,
         sizes: HashMap::new(),
         additions: Vec::new(),
+        wide_bounds: Vec::new(),
         totals: Totals::default(),
     };
     survey.visit(String::new())?;
     survey.totals.check()?;
-    for (pointer, addition) in survey.additions {
+    let Survey { additions, wide_bounds, .. } = survey;
+    for pointer in wide_bounds {
+        if let Some(bound) = root.pointer_mut(&pointer) {
+            *bound = json!(bound.as_f64().map(|bound| LARGEST.copysign(bound)));
+        }
+    }
+    for (pointer, addition) in additions {
         if let Some(Value::Object(schema)) = root.pointer_mut(&pointer)
             && let Value::Array(parts) = schema.entry("allOf").or_insert(json!([]))
         {
@@ -168,6 +177,8 @@ struct Survey<'a> {
     sizes: HashMap<String, Size>,
     /// Stricter schemas to add, and where.
     additions: Vec<(String, Value)>,
+    /// Where there are bounds to tighten to [`LARGEST`], such as those of a 64-bit integer.
+    wide_bounds: Vec<String>,
     totals: Totals,
 }
 
@@ -190,6 +201,9 @@ impl Survey<'_> {
             match (keyword.as_str(), value) {
                 ("$ref", Value::String(target)) => {
                     parts.push(self.visit(target[1..].trim_end_matches('/').into())?)
+                }
+                ("minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum", _) if is_wide(value) => {
+                    self.wide_bounds.push(format!("{pointer}/{keyword}"));
                 }
                 ("enum", Value::Array(values)) => {
                     parts.push(values.iter().fold(Size::NONE, |sum, _| sum.or(Size::ONE)))
@@ -261,7 +275,11 @@ impl Survey<'_> {
             ("additionalItems", _) if is_divided() => {
                 Some("is in the form of an old draft, beside `$ref`, `enum` or a combination of schemas")
             }
-            ("const" | "enum", _) if has_huge_integer(value) => Some("has an integer beyond 2^53"),
+            ("const" | "enum", _) => unwritable(value),
+            ("minimum" | "exclusiveMinimum", _) if value.as_f64() > Some(LARGEST) => Some("is beyond 2^53"),
+            ("maximum" | "exclusiveMaximum", _) if value.as_f64().is_some_and(|bound| bound < -LARGEST) => {
+                Some("is beyond -2^53")
+            }
             _ => None,
         }
     }
@@ -282,7 +300,12 @@ fn reinforcements(schema: &Map<String, Value>, keyword: &str, value: &Value) -> 
     let beyond = |inclusive: &str, sign: f64| {
         let bound = if *value == true { schema.get(inclusive) } else { Some(value) };
         let moved = |bound: f64| if bound == 0.0 { SMALLEST } else { (sign * bound).next_up() };
-        bound.and_then(Value::as_f64).map(|bound| json!({keyword: sign * moved(bound)})).into_iter().collect()
+        bound
+            .filter(|bound| !is_wide(bound))
+            .and_then(Value::as_f64)
+            .map(|bound| json!({keyword: sign * moved(bound)}))
+            .into_iter()
+            .collect()
     };
     match (keyword, value.as_str()) {
         ("format", Some("date")) => patterns(&[REAL_DATE]),
@@ -294,12 +317,26 @@ fn reinforcements(schema: &Map<String, Value>, keyword: &str, value: &Value) -> 
     }
 }
 
-/// llguidance holds constants as floats.
-fn has_huge_integer(value: &Value) -> bool {
+fn is_wide(bound: &Value) -> bool {
+    bound.as_f64().is_some_and(|bound| bound.abs() > LARGEST)
+}
+
+/// Why llguidance would write something else for this constant. It holds numbers as floats, and drops
+/// the characters that need `\u`.
+fn unwritable(value: &Value) -> Option<&'static str> {
+    let in_text = |text: &str| {
+        let needs_number = |c: char| c.is_ascii_control() && !"\n\r\t\u{8}\u{c}".contains(c);
+        text.contains(needs_number).then_some("has a control character that only `\\u` can write")
+    };
     match value {
-        Value::Number(number) => number.as_i128().is_some_and(|integer| integer.abs() > 1 << 53),
-        Value::Array(items) => items.iter().any(has_huge_integer),
-        Value::Object(entries) => entries.values().any(has_huge_integer),
-        _ => false,
+        Value::Number(number) => {
+            number.as_i128().filter(|integer| integer.abs() > 1 << 53).map(|_| "has an integer beyond 2^53")
+        }
+        Value::String(text) => in_text(text),
+        Value::Array(items) => items.iter().find_map(unwritable),
+        Value::Object(entries) => {
+            entries.iter().find_map(|(key, value)| in_text(key).or_else(|| unwritable(value)))
+        }
+        _ => None,
     }
 }

@@ -34,6 +34,10 @@ impl Device {
         match self.0 {}
     }
 
+    pub fn check(&self) -> Result<()> {
+        match self.0 {}
+    }
+
     pub fn measure_bandwidth(&self) -> Result<f64> {
         match self.0 {}
     }

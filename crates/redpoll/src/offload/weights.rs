@@ -43,6 +43,11 @@ impl Offloaded {
         &self.device.info().name
     }
 
+    /// Fails if the device is lost.
+    pub fn check(&self) -> Result<()> {
+        Ok(self.device.check()?)
+    }
+
     /// Bytes a second that the device reads from its memory.
     pub fn measure_bandwidth(&self) -> Result<f64> {
         Ok(self.device.measure_bandwidth()?)

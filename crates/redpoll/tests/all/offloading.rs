@@ -4,7 +4,7 @@ use std::{env, fs};
 
 use redpoll::{
     CacheOptions, DType, ErrorKind, LoadOptions, Model, Output, Request, Runner, Scheduler, Segment, State,
-    internal::{adapters, offload_to},
+    internal::{adapters, check_gpu, offload_to},
 };
 use redpoll_gpu::{Device, DeviceOptions};
 use redpoll_testkit::{
@@ -282,8 +282,10 @@ fn a_lost_device_is_an_error_everywhere() {
         let model = on(&device, &cpu, 2);
         let (mut runner, mut state) = (Runner::new(&model, 1), model.new_state().unwrap());
         runner.eval(&mut state, &[1, 2]).unwrap();
+        check_gpu(&model).unwrap();
         device.lose();
         let errors = [
+            check_gpu(&model).unwrap_err(),
             runner.eval(&mut state, &[3]).unwrap_err(),
             Runner::new(&cpu, 1).eval(&mut state, &[3]).unwrap_err(),
             state.save(folder.path().join("state")).unwrap_err(),

@@ -151,6 +151,33 @@ fn numbers_keep_within_their_bounds() {
 }
 
 #[test]
+fn wide_bounds_are_tightened_and_what_cannot_be_written_is_refused() {
+    let [model, _] = models();
+    let mut scheduler = Scheduler::new(&model, 1);
+    for schema in [
+        json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX}),
+        json!({"type": "integer", "minimum": 0, "exclusiveMaximum": u64::MAX}),
+        json!({"type": "number", "exclusiveMinimum": f64::MIN, "maximum": -1}),
+        json!({"const": "a\n\t\u{8}\u{85}b"}),
+    ] {
+        for byte in *b"9-!" {
+            let options = noise(&schema).seed(1).logit_bias(byte.into(), 9.0).frequency_penalty(0.2);
+            assert_meets(&schema, &complete(&mut scheduler, "?", &options));
+        }
+    }
+    for (schema, word) in [
+        (json!({"type": "integer", "minimum": 1e19}), "minimum"),
+        (json!({"type": "integer", "minimum": (1u64 << 53) + 1}), "minimum"),
+        (json!({"type": "number", "exclusiveMaximum": -1e19}), "exclusiveMaximum"),
+        (json!({"enum": ["x", "x\u{1b}[0m"]}), "control character"),
+        (json!({"const": {"a": ["\u{7f}"]}}), "control character"),
+    ] {
+        let error = Request::new(&model, "?", &noise(&schema)).unwrap_err();
+        assert!(error.to_string().contains(word), "{error}");
+    }
+}
+
+#[test]
 fn a_token_may_hold_both_the_end_of_the_reasoning_and_the_start_of_the_answer() {
     let schema = json!({"enum": ["Yes", "No"]});
     let reply = |pieces: &[&str]| {

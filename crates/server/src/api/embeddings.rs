@@ -69,7 +69,7 @@ pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response> 
     let mut waiter = Some((client, place));
     app.submit(Job::Chore(Box::new(move |runner: &mut Runner, rows| {
         if waiter.as_ref().is_some_and(|(client, _)| !client.is_closed()) {
-            let Some(result) = embedder.step(runner, rows).transpose() else {
+            let Some(result) = (rows > 0).then(|| embedder.step(runner, rows).transpose()).flatten() else {
                 return ControlFlow::Continue(());
             };
             // The place is freed first, for the client's next request.

@@ -80,10 +80,12 @@ async fn finish(State(app): State<Arc<App>>, request: Request, next: Next) -> Re
 }
 
 async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    let unavailable =
+        |message: String| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message);
     if app.metrics.is_down.load(Ordering::Relaxed) {
-        let message = "the scheduler failed, and cannot be restarted";
-        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message));
+        return Err(unavailable("the scheduler failed, and cannot be restarted".into()));
     }
+    redpoll::internal::check_gpu(&app.model).map_err(|error| unavailable(error.to_string()))?;
     Ok(Json(json!({"status": "ok"})))
 }
 
