@@ -1,5 +1,6 @@
 """Threads, processes and Ctrl-C."""
 
+import contextlib
 import http.server
 import json
 import multiprocessing
@@ -71,6 +72,37 @@ def test_ctrl_c_ends_a_call_and_frees_the_model(models, call):
     with pytest.raises(KeyboardInterrupt) as interruption:
         call(model)
     assert model.generate("a", max_tokens=1).finish_reason == "length", interruption
+
+
+@contextlib.contextmanager
+def signalled_soon(handler):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_signal_handler_may_close_the_stream_that_it_interrupts(rwkv):
+    stream = rwkv.generate("a" * 3_000_000, stream=True)
+    with signalled_soon(stream.close):
+        assert stream.result().finish_reason == "cancelled"
+
+
+def test_a_signal_handler_may_read_the_state_that_it_interrupts_but_not_change_it(rwkv):
+    state, seen = rwkv.new_state(), []
+
+    def handler():
+        seen.append(state.fork().position)
+        state.eval([1])
+
+    state.eval([1, 2, 3])
+    with signalled_soon(handler), pytest.raises(redpoll.InvalidArgumentError, match="signal handler"):
+        state.eval([1] * 500_000)
+    assert (seen, state.position) == ([3], 3)
 
 
 def test_ctrl_c_stops_a_download(tmp_path, monkeypatch):

@@ -1,6 +1,10 @@
 //! States, and the logits that follow them.
 
-use std::{path::PathBuf, sync::Mutex};
+use std::{
+    path::PathBuf,
+    sync::Mutex,
+    thread::{self, ThreadId},
+};
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::prelude::*;
@@ -14,15 +18,34 @@ use crate::{
 };
 
 #[pyclass(frozen, module = "redpoll._native")]
-pub struct State(Mutex<redpoll::State>);
+pub struct State {
+    /// Never held while signal handlers run, since they may read the state.
+    value: Mutex<redpoll::State>,
+    /// Held for the whole of a change.
+    turn: Mutex<()>,
+    changer: Mutex<Option<ThreadId>>,
+}
 
 impl State {
     pub fn snapshot(&self) -> redpoll::State {
-        lock(&self.0).clone()
+        lock(&self.value).clone()
     }
 
     fn wrap(state: redpoll::State) -> Self {
-        Self(Mutex::new(state))
+        Self { value: Mutex::new(state), turn: Mutex::default(), changer: Mutex::default() }
+    }
+
+    /// Runs one change at a time. A signal handler would wait for ever for the change that it interrupts.
+    fn change<T>(&self, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        let this_thread = Some(thread::current().id());
+        if *lock(&self.changer) == this_thread {
+            return Err(invalid("a signal handler cannot change a state that is being changed"));
+        }
+        let _turn = lock(&self.turn);
+        *lock(&self.changer) = this_thread;
+        let result = work();
+        *lock(&self.changer) = None;
+        result
     }
 }
 
@@ -39,7 +62,7 @@ impl State {
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        py.detach(|| lock(&self.0).save(path)).or_raise()
+        py.detach(|| lock(&self.value).save(path)).or_raise()
     }
 
     fn copy(&self, py: Python<'_>) -> Self {
@@ -47,16 +70,20 @@ impl State {
     }
 
     fn position(&self, py: Python<'_>) -> usize {
-        py.detach(|| lock(&self.0).position())
+        py.detach(|| lock(&self.value).position())
     }
 
     fn import_flat(&self, py: Python<'_>, model: &Model, flat: PyReadonlyArray1<'_, f32>) -> PyResult<()> {
         let flat = flat.as_slice()?;
         py.detach(|| {
-            let mut state = lock(&self.0);
-            model.scheduler.with_runner(|runner| internal::import_flat(runner, &mut state, flat))
+            self.change(|| {
+                let mut state = lock(&self.value);
+                model
+                    .scheduler
+                    .with_runner(|runner| internal::import_flat(runner, &mut state, flat))
+                    .or_raise()
+            })
         })
-        .or_raise()
     }
 
     fn export_flat(
@@ -67,14 +94,14 @@ impl State {
     ) -> PyResult<()> {
         let flat = flat.as_slice_mut()?;
         py.detach(|| {
-            let state = lock(&self.0);
+            let state = lock(&self.value);
             model.scheduler.with_runner(|runner| internal::export_flat(runner, &state, flat))
         })
         .or_raise()
     }
 
-    /// Reads `tokens`, and returns the logits after the last or after each. A call that fails or is
-    /// interrupted leaves the state as it was.
+    /// Reads `tokens`, and returns the logits after the last or after each. A call that fails leaves
+    /// the state as it was, and so does an interrupted one of several tokens.
     fn eval<'py>(
         &self,
         py: Python<'py>,
@@ -84,13 +111,17 @@ impl State {
     ) -> PyResult<Bound<'py, PyArray1<f32>>> {
         let tokens = token_ids(tokens)?;
         let logits = py.detach(|| {
-            let mut state = lock(&self.0);
-            // The runner checks one slice before it changes anything, so that needs no copy.
-            if tokens.len() <= SLICE {
-                return read(model, &mut state, &tokens, all_logits);
-            }
-            let mut copy = state.clone();
-            read(model, &mut copy, &tokens, all_logits).inspect(|_| *state = copy)
+            self.change(|| {
+                // Copying the state would slow decoding down, and the runner checks before it changes anything.
+                if tokens.len() == 1 {
+                    return read(model, &mut lock(&self.value), &tokens, all_logits);
+                }
+                let mut copy = self.snapshot();
+                let logits = read(model, &mut copy, &tokens, all_logits)?;
+                Signals::new().check_now()?;
+                *lock(&self.value) = copy;
+                Ok(logits)
+            })
         })?;
         Ok(logits.into_pyarray(py))
     }
@@ -107,7 +138,9 @@ fn read(model: &Model, state: &mut redpoll::State, tokens: &[u32], all_logits: b
     })?;
     let slices = tokens.len().div_ceil(SLICE);
     for (index, slice) in tokens.chunks(SLICE).enumerate() {
-        signals.check()?;
+        if index > 0 {
+            signals.check()?;
+        }
         let output = match all_logits {
             true => Output::AllLogits,
             false if index + 1 == slices => Output::LastLogits,

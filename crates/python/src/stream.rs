@@ -1,6 +1,6 @@
 //! One request's output.
 
-use std::{sync::Mutex, task::Poll};
+use std::{mem, sync::Mutex, task::Poll};
 
 use pyo3::prelude::*;
 use redpoll::{
@@ -32,12 +32,19 @@ pub struct Piece {
     logprobs: Vec<Logprob>,
 }
 
+#[derive(Default)]
+struct Progress {
+    /// The tokens that no text has followed yet.
+    piece: Piece,
+    outcome: Option<redpoll::Result<Box<Completion>>>,
+}
+
 #[pyclass(frozen, module = "redpoll._native")]
 pub struct Stream {
     events: internal::Stream,
     prompt: Vec<u32>,
-    /// Held while reading, so that two readers never split a piece.
-    outcome: Mutex<Option<redpoll::Result<Box<Completion>>>>,
+    /// Never held while signal handlers run, since they may use the stream.
+    progress: Mutex<Progress>,
     /// The conversation that this is the reply in. The reply is added when it ends.
     conversation: Mutex<Option<redpoll::Conversation>>,
 }
@@ -46,13 +53,16 @@ impl Stream {
     pub fn submit(model: &Model, request: Request, conversation: Option<redpoll::Conversation>) -> Self {
         let prompt = request.prompt_tokens().to_vec();
         let events = model.scheduler.submit(request);
-        Self { events, prompt, outcome: Mutex::new(None), conversation: Mutex::new(conversation) }
+        Self { events, prompt, progress: Mutex::default(), conversation: Mutex::new(conversation) }
     }
 
     fn next_piece(&self, signals: &mut Signals) -> PyResult<Option<Piece>> {
-        let (mut outcome, mut piece) = (lock(&self.outcome), Piece::default());
-        while outcome.is_none() {
+        loop {
             signals.check()?;
+            let Progress { piece, outcome } = &mut *lock(&self.progress);
+            if outcome.is_some() {
+                return Ok((!piece.tokens.is_empty()).then(|| mem::take(piece)));
+            }
             let Poll::Ready(Some(event)) = self.events.poll() else { continue };
             match event {
                 StreamEvent::Token { id, logprobs } => {
@@ -62,8 +72,10 @@ impl Stream {
                         piece.logprobs.push((id, widen(logprobs.chosen), top.collect()));
                     }
                 }
-                StreamEvent::Text(text) => return Ok(Some(Piece { text, ..piece })),
-                StreamEvent::Reasoning(reasoning) => return Ok(Some(Piece { reasoning, ..piece })),
+                StreamEvent::Text(text) => return Ok(Some(Piece { text, ..mem::take(piece) })),
+                StreamEvent::Reasoning(reasoning) => {
+                    return Ok(Some(Piece { reasoning, ..mem::take(piece) }));
+                }
                 StreamEvent::Finished(mut result) => {
                     if let (Ok(completion), Some(conversation)) =
                         (&mut result, &mut *lock(&self.conversation))
@@ -75,7 +87,6 @@ impl Stream {
                 _ => {}
             }
         }
-        Ok((!piece.tokens.is_empty()).then_some(piece))
     }
 }
 
@@ -92,7 +103,7 @@ impl Stream {
             let mut signals = Signals::new();
             while self.next_piece(&mut signals)?.is_some() {}
             let completion =
-                lock(&self.outcome).clone().expect("the pieces end after it is set").or_raise()?;
+                lock(&self.progress).outcome.clone().expect("the pieces end after it is set").or_raise()?;
             let mut fields = json::completion(&completion);
             // The first token has no score.
             for (index, &token) in

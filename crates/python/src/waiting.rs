@@ -25,9 +25,11 @@ impl Signals {
 
     /// Fails with whatever a handler raised.
     pub fn check(&mut self) -> PyResult<()> {
-        if self.0.elapsed() < INTERVAL {
-            return Ok(());
-        }
+        if self.0.elapsed() < INTERVAL { Ok(()) } else { self.check_now() }
+    }
+
+    /// [`Signals::check`], however recent the last was.
+    pub fn check_now(&mut self) -> PyResult<()> {
         // A daemon thread may be here while the interpreter shuts down.
         let result = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
         self.0 = Instant::now();

@@ -13,6 +13,8 @@ from .._errors import Error
 from .._types import Path
 
 QUANTIZED_FORMAT_NAMES = ("Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q8_0")
+P_FLOAT = ctypes.POINTER(ctypes.c_float)
+P_INT = ctypes.POINTER(ctypes.c_int32)
 
 _BUFFERS = [c_void_p, c_void_p, c_void_p]
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from .._errors import InvalidArgumentError
+from .._errors import BadFileError, InvalidArgumentError
 from .._stream import Stream
 from .._types import Completion, Options, Path, Pooling
 from ._recipe import Recipe
@@ -126,7 +126,7 @@ class Generate(Worker):
         # Wrong options would fail every row, so they stop the job instead.
         self._submit("a").cancel()
         replies = [self._try_submit(prompt) for prompt in inputs]
-        results = [reply.result() if isinstance(reply, Stream) else reply for reply in replies]
+        results = [_try_result(reply) if isinstance(reply, Stream) else reply for reply in replies]
 
         def column(read: Any, dtype: pa.DataType) -> pa.Array:
             return pa.array(
@@ -179,6 +179,14 @@ class Embed(Worker):
             # Texts are checked before any is read, so halving finds the bad ones cheaply.
             half = len(texts) // 2
             return self._embed(texts[:half]) + self._embed(texts[half:]) if half else [error]
+
+
+def _try_result(reply: Stream) -> Completion | Exception:
+    """A row can also fail midway, as at a schema's dead end or at NaN logits. A device's failure is no row's."""
+    try:
+        return reply.result()
+    except (InvalidArgumentError, BadFileError) as error:
+        return error
 
 
 def _errors(results: Sequence[object]) -> pa.Array:

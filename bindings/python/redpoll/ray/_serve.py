@@ -178,6 +178,12 @@ class Replica:
             async for chunk in response.content.iter_any():
                 yield chunk
 
+    async def check_health(self) -> None:
+        """Ray replaces a replica whose server can no longer generate, as after losing its GPU."""
+        async with self._session.get(f"http://127.0.0.1:{self._server.port()}/health") as response:
+            if response.status != 200:
+                raise RuntimeError(await response.text())
+
     async def __del__(self) -> None:
         if hasattr(self, "_session"):
             await self._session.close()

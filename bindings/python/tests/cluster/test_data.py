@@ -70,6 +70,13 @@ def test_a_bad_row_stops_no_other(models, llama):
     assert wrong_role["new_completion"] is None and "king" in wrong_role["new_error"] and missing["new_error"]
 
 
+def test_a_row_that_fails_midway_gets_an_error(models):
+    options = {"json_schema": {"const": "a"}, "ban": [ord("a")]}
+    worker = Generate(Recipe(models / "rwkv7.bin", {}), "prompt", "", False, options)
+    (row,) = worker(pa.table({"prompt": ["Hi"]})).to_pylist()
+    assert row["completion"] is None and "no token" in row["error"]
+
+
 def test_a_mistake_in_the_job_stops_it(models):
     recipe, table = Recipe(models / "rwkv7.bin", {}), pa.table({"text": ["a"], "error": ["b"]})
     for worker, cause in [
