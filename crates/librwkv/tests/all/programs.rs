@@ -13,9 +13,13 @@ fn every_function_of_the_header_works_from_c_and_cpp() {
     for program in [Program::c("tour.c"), Program::cpp("tour.c")].into_iter().flatten() {
         let folder = TempDir::new().unwrap();
         let model = model_file(RwkvSpec::new(Version::V4));
-        let output = run(program.command().arg(&model).current_dir(&folder));
+        // Without the variable, Mesa adds lines of its own.
+        let output =
+            run(program.command().arg(&model).current_dir(&folder).env("XDG_RUNTIME_DIR", folder.path()));
         let stderr = String::from_utf8(output.stderr).unwrap();
-        let lines: Vec<_> = stderr.lines().collect();
+        let (notices, lines): (Vec<_>, Vec<_>) =
+            stderr.lines().partition(|line| line.ends_with("stays on the CPU"));
+        assert!(notices.len() <= 1, "{stderr}");
         assert_eq!(lines.len(), 2, "only the two errors made while printing was on: {stderr}");
         assert!(lines[0].starts_with("librwkv: absent.bin: ") && lines[1].contains("token 256"), "{stderr}");
         assert!(output.stdout.is_empty());
