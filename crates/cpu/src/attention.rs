@@ -16,7 +16,7 @@ use crate::{
     isa::{Floats, LANES, Simd},
     math::exp,
     matmul::{
-        PANEL, Sums,
+        PANEL, Sums, Upcoming,
         float::{self, Column, Element, F16, F32},
     },
     memory::Line,
@@ -208,7 +208,13 @@ fn attend<S: Simd, E: Entry>(
         for (panel, scores) in scores.iter_mut().enumerate() {
             let (keys, next) = (&keys[panel * size..][..size], &next_keys[panel * size..]);
             scores[..count].fill(Sums::default());
-            float::multiply::<S, E>(s, keys, Some(next), &scratch.queries[..count], &mut scores[..count]);
+            float::multiply::<S, E>(
+                s,
+                keys,
+                Upcoming::at(next.as_ptr()),
+                &scratch.queries[..count],
+                &mut scores[..count],
+            );
         }
         for (i, query) in task.queries.clone().enumerate() {
             let mut largest = s.splat(scratch.largest[i]);
@@ -241,7 +247,13 @@ fn attend<S: Simd, E: Entry>(
         }
         for (panel, mixed) in mixed.iter_mut().enumerate() {
             let (values, next) = (&values[panel * PAGE..][..filled], &next_values[panel * PAGE..]);
-            float::multiply::<S, E>(s, values, Some(next), &scratch.weights[..count], &mut mixed[..count]);
+            float::multiply::<S, E>(
+                s,
+                values,
+                Upcoming::at(next.as_ptr()),
+                &scratch.weights[..count],
+                &mut mixed[..count],
+            );
         }
     }
 

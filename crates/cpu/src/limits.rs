@@ -20,7 +20,8 @@ const TRIES: usize = 3;
 /// The hardware's limits on a back end's threads.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Bytes read a second: the best of plain, prefetched and huge-page reads over 1 GiB.
+    /// Bytes read a second: the best of plain, prefetched and huge-page reads over 1 GiB, with each
+    /// thread on one stream or on several.
     pub bandwidth: f64,
     /// Multiply-adds of bytes a second, on values in registers.
     pub int_rate: f64,
@@ -29,7 +30,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Takes a second or two, and 1 GiB.
+    /// Takes a few seconds, and 1 GiB.
     pub fn measure(cpu: &mut Cpu) -> Result<Self, BackendError> {
         let small_pages = bandwidth(cpu, &mut try_lines(STREAM_LINES)?);
         let huge_pages = bandwidth(cpu, &mut Arena::default().take(STREAM_LINES)?);
@@ -80,24 +81,37 @@ fn best_rate(amount: f64, mut work: impl FnMut()) -> f64 {
 fn bandwidth(cpu: &mut Cpu, lines: &mut [Line]) -> f64 {
     // Pages that were never written would all be the system's one page of zeros.
     lines.fill(Line([1; 64]));
-    let (isa, lines) = (cpu.isa, &*lines);
-    let rates = [0, 16, 64].map(|ahead| {
-        best_rate(size_of_val(lines) as f64, || {
-            cpu.pool
-                .run_ranges(lines.len(), 1 << 14, |range| dispatch!(isa, |s| read(s, &lines[range], ahead)));
-        })
-    });
-    rates.into_iter().fold(0.0, f64::max)
+    let rates = [
+        [0, 16, 64].map(|ahead| stream_rate::<1>(cpu, lines, ahead)),
+        [0, 8, 16].map(|ahead| stream_rate::<4>(cpu, lines, ahead)),
+        [0, 4, 8].map(|ahead| stream_rate::<8>(cpu, lines, ahead)),
+    ];
+    rates.into_iter().flatten().fold(0.0, f64::max)
 }
 
+fn stream_rate<const STREAMS: usize>(cpu: &mut Cpu, lines: &[Line], ahead: usize) -> f64 {
+    // An odd length keeps the streams out of each other's cache sets.
+    let (isa, stride) = (cpu.isa, (lines.len() / STREAMS - 1) | 1);
+    best_rate((STREAMS * stride * Line::BYTES) as f64, || {
+        cpu.pool.run_ranges(stride, 1 << 14, |range| {
+            let streams = std::array::from_fn(|stream| &lines[stream * stride..][range.clone()]);
+            dispatch!(isa, |s| read::<_, STREAMS>(s, streams, ahead));
+        });
+    })
+}
+
+/// Reads streams of one length, a line of each in turn.
 #[inline(always)]
-fn read<S: Simd>(s: S, lines: &[Line], ahead: usize) {
+fn read<S: Simd, const STREAMS: usize>(s: S, streams: [&[Line]; STREAMS], ahead: usize) {
     let mut bits = s.splat_int(0);
-    for line in lines {
-        if ahead != 0 {
-            prefetch(std::ptr::from_ref(line).wrapping_add(ahead));
+    for index in 0..streams[0].len() {
+        for stream in streams {
+            let line = &stream[index];
+            if ahead != 0 {
+                prefetch(std::ptr::from_ref(line).wrapping_add(ahead));
+            }
+            bits = s.or(bits, s.load_bytes(&line.0));
         }
-        bits = s.or(bits, s.load_bytes(&line.0));
     }
     black_box(s.to_bytes(bits));
 }

@@ -76,7 +76,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Ints = I32x16;
 
     const NAME: &'static str = if VNNI { "avx2-vnni" } else { "avx2" };
-    const TILES: Tiles = Tiles { roomy: false, int_tokens: if VNNI { 6 } else { 4 }, float_tokens: 6 };
+    const TILES: Tiles = Tiles {
+        roomy: false,
+        int_tokens: if VNNI { 6 } else { 4 },
+        few_tokens: if VNNI { 8 } else { 16 },
+        float_tokens: 6,
+    };
     const SIGNED_OFFSET: i32 = if VNNI { 128 } else { 0 };
 
     #[inline(always)]

@@ -123,6 +123,9 @@ pub(crate) struct Tiles {
     pub roomy: bool,
     /// Tokens in a tile of quantized weights.
     pub int_tokens: usize,
+    /// Up to this many tokens unpack four-bit weights in registers, once for each four of them,
+    /// which then costs less than a copy in the cache.
+    pub few_tokens: usize,
     /// Tokens in a tile of float weights.
     pub float_tokens: usize,
 }

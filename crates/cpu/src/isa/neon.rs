@@ -87,7 +87,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     type Ints = I32x16;
 
     const NAME: &'static str = if DOT { "neon-dot" } else { "neon" };
-    const TILES: Tiles = Tiles { roomy: false, int_tokens: 4, float_tokens: 6 };
+    const TILES: Tiles = Tiles { roomy: false, int_tokens: 4, few_tokens: 8, float_tokens: 6 };
     const SIGNED_OFFSET: i32 = 0;
 
     #[inline(always)]

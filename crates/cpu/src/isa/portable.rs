@@ -41,7 +41,7 @@ impl Simd for Portable {
     type Ints = [i32; LANES];
 
     const NAME: &'static str = "portable";
-    const TILES: Tiles = Tiles { roomy: false, int_tokens: 1, float_tokens: 2 };
+    const TILES: Tiles = Tiles { roomy: false, int_tokens: 1, few_tokens: 8, float_tokens: 2 };
     const SIGNED_OFFSET: i32 = 0;
 
     #[inline(never)]

@@ -1,12 +1,13 @@
 //! Products with float weights. Attention uses them too, on its keys and values.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice};
 
-use super::tile::{Ahead, STREAM_AHEAD, Sums, Tile, calls, sweep};
-use crate::{
-    isa::{Floats, LANES, Simd, prefetch},
-    memory::Line,
+use super::{
+    ahead::{Ahead, Upcoming},
+    panels::Panels,
+    tile::{Sums, Tile, sweep},
 };
+use crate::isa::{Floats, LANES, Simd};
 
 /// Columns multiplied at a time: few enough that their weights stay in the first-level cache.
 pub(crate) const CHUNK: usize = 256;
@@ -44,14 +45,16 @@ element!(F32, f32, load);
 element!(F16, u16, load_f16);
 element!(BF16, u16, load_bf16);
 
-/// Columns between two turns of prefetching.
-const STEP: usize = 64;
+/// Columns between two turns of prefetching, which is all that a few tokens wait for.
+#[inline(always)]
+const fn step(tokens: usize) -> usize {
+    if tokens <= 2 { 8 } else { 64 }
+}
 
 struct Columns<'a, E: Element> {
     columns: &'a [Column<E>],
     ahead: Ahead,
-    /// Whether one token is all there is, so that each weight is used once, straight from memory.
-    streaming: bool,
+    step: usize,
 }
 
 impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
@@ -59,7 +62,32 @@ impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
     const TOKENS: usize = S::TILES.float_tokens;
 
     #[inline(always)]
-    fn multiply<const H: usize, const T: usize>(
+    fn multiply<const T: usize>(&self, s: S, inputs: &[Inputs; T], sums: &mut [Sums; T]) {
+        if const { passes::<S>(T) == 1 } {
+            s.enter(
+                #[inline(always)]
+                || self.multiply_halves::<S, 2, T>(s, 0, inputs, sums),
+            );
+        } else {
+            for half in 0..2 {
+                s.enter(
+                    #[inline(always)]
+                    || self.multiply_halves::<S, 1, T>(s, half, inputs, sums),
+                );
+            }
+        }
+    }
+}
+
+/// Two passes, one for each half of the panel, where registers cannot hold the sums of both.
+const fn passes<S: Simd>(tokens: usize) -> usize {
+    if S::TILES.roomy || tokens <= 2 { 1 } else { 2 }
+}
+
+impl<E: Element> Columns<'_, E> {
+    /// Adds to `sums` the products of `H` halves of the panel, from `first_half` on.
+    #[inline(always)]
+    fn multiply_halves<S: Simd, const H: usize, const T: usize>(
         &self,
         s: S,
         first_half: usize,
@@ -75,18 +103,12 @@ impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
         }
         // The inner loop's length is left unknown: unrolled, it is rescheduled until the sums spill.
         let columns = &self.columns[..self.columns.len().min(CHUNK)];
-        for start in (0..columns.len()).step_by(STEP) {
-            if !(T == 1 && self.streaming) {
-                self.ahead.step();
-            }
-            for index in start..columns.len().min(start + STEP) {
+        for start in (0..columns.len()).step_by(self.step) {
+            self.ahead.step();
+            for index in start..columns.len().min(start + self.step) {
                 let mut weights = [s.zero(); H];
                 for h in 0..H {
                     weights[h] = E::load(s, &columns[index][first_half + h]);
-                }
-                for line in 0..if T == 1 && self.streaming { size_of::<Column<E>>() / Line::BYTES } else { 0 }
-                {
-                    prefetch(columns[index].as_ptr().cast::<Line>().wrapping_add(STREAM_AHEAD + line));
                 }
                 for token in 0..T {
                     let input = s.splat(inputs[token][index]);
@@ -105,22 +127,27 @@ impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
 }
 
 /// Adds to each token's `sums` the product of its `inputs` with at most [`CHUNK`] `columns`, one
-/// column after another. Meanwhile it fetches the `next` columns, if they do not simply follow.
+/// column after another.
 #[inline(never)]
 pub(crate) fn multiply<S: Simd, E: Element>(
     s: S,
     columns: &[Column<E>],
-    next: Option<&[Column<E>]>,
+    upcoming: Upcoming,
     inputs: &[Inputs],
     sums: &mut [Sums],
 ) {
     assert!(columns.len() <= CHUNK && inputs.len() == sums.len());
-    let streaming = inputs.len() == 1 && next.is_none();
-    let next = next.map_or(columns.as_ptr_range().end, <[_]>::as_ptr);
-    let ahead = Ahead::new(
-        columns,
-        next,
-        calls::<S>(inputs.len(), S::TILES.float_tokens) * columns.len().div_ceil(STEP),
-    );
-    sweep(s, &Columns::<E> { columns, ahead, streaming }, inputs, sums);
+    let step = step(inputs.len());
+    let steps = inputs.len().div_ceil(S::TILES.float_tokens)
+        * passes::<S>(inputs.len())
+        * columns.len().div_ceil(step);
+    sweep(s, &Columns::<E> { columns, ahead: Ahead::new(columns, upcoming, steps), step }, inputs, sums);
+}
+
+/// Adds the products of `panels` with their inputs to `sums`: the first panel's for each token, then the next's.
+#[inline(never)]
+pub(super) fn multiply_panels<S: Simd, E: Element>(s: S, panels: &Panels<'_>, sums: &mut [Sums]) {
+    panels.for_each_chunk(sums, |chunk, sums| {
+        multiply::<S, E>(s, cast_slice(chunk.weights), chunk.upcoming, cast_slice(chunk.inputs), sums);
+    });
 }

@@ -8,8 +8,8 @@ use redpoll_core::{backend::Input, blocks::RUN};
 
 use super::{
     float,
-    int::{self, InputRun},
     layout::{Codes, F16_SCALES, Layout},
+    run::{self, InputRun},
 };
 use crate::{
     Buffer, Cpu,
@@ -57,20 +57,28 @@ impl<'a> Prepared<'a> {
         same_input && self.codes == other.codes
     }
 
+    #[inline(always)]
     pub fn chunk_columns(&self) -> usize {
-        if self.codes.is_some() { int::CHUNK_RUNS * RUN } else { float::CHUNK }
+        if self.codes.is_some() { run::CHUNK_RUNS * RUN } else { float::CHUNK }
+    }
+
+    #[inline(always)]
+    pub fn chunks(&self) -> usize {
+        self.columns.div_ceil(self.chunk_columns())
     }
 
     /// The lines of the job's memory that hold one chunk of some rows.
+    #[inline(always)]
     pub fn lines(&self, chunk: usize, rows: Range<usize>) -> Range<usize> {
-        let part = if self.codes.is_some() { size_of::<int::Inputs>() } else { size_of::<float::Inputs>() };
+        let part = if self.codes.is_some() { size_of::<run::Inputs>() } else { size_of::<float::Inputs>() };
         let line = |row| self.start + (chunk * self.rows + row) * (part / Line::BYTES);
         line(rows.start)..line(rows.end)
     }
 
     /// The line after its last.
+    #[inline(always)]
     pub fn end(&self) -> usize {
-        self.lines(self.columns.div_ceil(self.chunk_columns()), 0..0).end
+        self.lines(self.chunks(), 0..0).end
     }
 
     /// Writes one row's parts.

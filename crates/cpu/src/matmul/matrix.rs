@@ -82,6 +82,7 @@ impl Matrix {
         self.lines.len() * Line::BYTES
     }
 
+    #[inline(always)]
     pub(super) fn panels(&self) -> usize {
         self.rows.div_ceil(PANEL)
     }
@@ -91,7 +92,13 @@ impl Matrix {
         &self.lines[index * len..][..len]
     }
 
+    /// All the panels.
+    pub(super) fn lines(&self) -> &[Line] {
+        &self.lines
+    }
+
     /// The rows that panel `index` holds.
+    #[inline(always)]
     pub(super) fn panel_rows(&self, index: usize) -> Range<usize> {
         index * PANEL..self.rows.min((index + 1) * PANEL)
     }

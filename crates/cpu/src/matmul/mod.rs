@@ -3,27 +3,31 @@
 //! Tasks divide the outputs, never a sum, and each sum runs over the columns in order. So a row's
 //! result is the same in any tile, on any thread, beside any other rows.
 
+mod ahead;
 pub(crate) mod float;
 mod inputs;
 mod int;
 mod layout;
 mod matrix;
+mod panels;
+mod run;
 mod tile;
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use redpoll_core::backend::{Activation, Linear, MAX_GROUP};
 
 pub use self::matrix::Matrix;
+pub(crate) use self::{ahead::Upcoming, layout::PANEL, tile::Sums};
 use self::{
     inputs::Prepared,
-    int::UnpackedRun,
     layout::{Codes, F16_SCALES, F32_SCALES, Layout, SUB_SCALES, quantized_types},
+    panels::{Panels, Places},
+    run::{CHUNK_RUNS, UnpackedRun},
 };
-pub(crate) use self::{layout::PANEL, tile::Sums};
 use crate::{
-    Buffer, Cpu,
+    Buffer, Cpu, Isa,
     buffer::SharedBuffer,
     isa::{Floats, LANES, Simd, prefetch},
     math::activate,
@@ -42,11 +46,12 @@ const TASK_INPUTS: usize = 8192;
 const ROWS_AHEAD: usize = 12;
 
 const SUMS_LINES: usize = TASK_TOKENS * size_of::<Sums>() / Line::BYTES;
-const SCRATCH_LINES: usize = SUMS_LINES + int::CHUNK_RUNS * size_of::<UnpackedRun>() / Line::BYTES;
+const SCRATCH_LINES: usize = SUMS_LINES + CHUNK_RUNS * size_of::<UnpackedRun>() / Line::BYTES;
 
 /// A [`Linear`] whose output the tasks share.
 struct Projection<'a> {
     matrix: &'a Matrix,
+    places: Places<'a>,
     input: Prepared<'a>,
     bias: Option<&'a [f32]>,
     activation: Activation,
@@ -55,7 +60,7 @@ struct Projection<'a> {
     output: SharedBuffer<'a>,
     /// Its tasks among those of one block of tokens.
     tasks: Range<usize>,
-    panels_per_task: usize,
+    places_per_task: usize,
 }
 
 pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
@@ -75,11 +80,13 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
             });
         let is_shaped = |buffer: &Buffer| (buffer.rows(), buffer.width()) == (input.rows, matrix.rows);
         assert!((!linear.accumulate || is_shaped(linear.output)) && linear.gate.is_none_or(is_shaped));
-        let panels_per_task = TASK_LINES.div_ceil(matrix.panel(0).len() * input.rows.max(1));
+        let places = Places::new(matrix, &input, cpu.pool.threads());
+        let places_per_task = TASK_LINES.div_ceil(places.most_lines() * input.rows.max(1));
         let first_task = tasks;
-        tasks += matrix.panels().div_ceil(panels_per_task);
+        tasks += places.count.div_ceil(places_per_task);
         *projection = Some(Projection {
             matrix,
+            places,
             input,
             bias: linear.bias.map(Buffer::values),
             activation: linear.activation,
@@ -87,7 +94,7 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
             accumulate: linear.accumulate,
             output: linear.output.share(input.rows, matrix.rows),
             tasks: first_task..tasks,
-            panels_per_task,
+            places_per_task,
         });
     }
     let Some(rows @ 1..) = rows else { return };
@@ -110,59 +117,40 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
         let (block, task) = (task / tasks, task % tasks);
         let rows = block * block_rows..rows.min((block + 1) * block_rows);
         for projection in projections.iter().flatten().filter(|projection| projection.tasks.contains(&task)) {
-            let first = (task - projection.tasks.start) * projection.panels_per_task;
-            dispatch!(isa, |s| for panel in
-                first..projection.matrix.panels().min(first + projection.panels_per_task)
-            {
-                let sums = projection.multiply(s, panel, rows.clone(), memory, scratch);
-                // SAFETY: each panel of each block of rows is in one task.
-                unsafe { projection.finish(s, panel, rows.clone(), sums) };
-            });
+            let first = (task - projection.tasks.start) * projection.places_per_task;
+            for place in first..projection.places.count.min(first + projection.places_per_task) {
+                // SAFETY: each place of each block of rows is in one task.
+                unsafe { projection.run(isa, place, rows.clone(), memory, scratch) };
+            }
         }
     });
 }
 
 impl Projection<'_> {
-    /// The products of one panel with some rows of the input.
-    #[inline(always)]
-    fn multiply<'s, S: Simd>(
-        &self,
-        s: S,
-        panel: usize,
-        rows: Range<usize>,
-        memory: &[Line],
-        scratch: &'s mut [Line],
-    ) -> &'s mut [Sums] {
+    /// Computes some rows of the output for the panels at `place`.
+    ///
+    /// # Safety
+    /// Nothing else may use those panels' columns of these rows of the output meanwhile.
+    unsafe fn run(&self, isa: Isa, place: usize, rows: Range<usize>, memory: &[Line], scratch: &mut [Line]) {
+        let panels = self.places.panels(place, &self.input, rows.clone(), memory);
         let (sums, scratch) = scratch.split_at_mut(SUMS_LINES);
-        let sums = &mut cast_slice_mut::<_, Sums>(sums)[..rows.len()];
+        let sums = &mut cast_slice_mut::<_, Sums>(sums)[..panels.count * rows.len()];
         sums.fill(Sums::default());
-        rows.clone().take(ROWS_AHEAD).for_each(|row| self.prefetch_output(panel, row));
-        if let Some(bias) = self.bias {
-            prefetch(bias.as_ptr().wrapping_add(panel * PANEL));
-            prefetch(bias.as_ptr().wrapping_add(panel * PANEL + LANES));
-        }
-        let (layout, chunk_columns) = (self.matrix.layout, self.input.chunk_columns());
-        for (chunk, weights) in self.matrix.panel(panel).chunks(layout.panel_lines(chunk_columns)).enumerate()
-        {
-            let columns = chunk_columns.min(self.matrix.columns - chunk * chunk_columns);
-            let inputs = &memory[self.input.lines(chunk, rows.clone())];
-            macro_rules! table {
-                ($($name:ident $bits:literal $min:literal $scales:ident),*) => {
-                    match layout {
-                        Layout::F32 => float::multiply::<S, float::F32>(s, cast_slice(weights), None, cast_slice(inputs), sums),
-                        Layout::F16 => float::multiply::<S, float::F16>(s, cast_slice(weights), None, cast_slice(inputs), sums),
-                        Layout::BF16 => float::multiply::<S, float::BF16>(s, cast_slice(weights), None, cast_slice(inputs), sums),
-                        $(Layout::Codes(Codes { bits: $bits, min: $min, scales: $scales }) => {
-                            let scratch = cast_slice_mut(scratch);
-                            int::multiply::<S, $bits, $min, $scales>(s, (weights, columns), cast_slice(inputs), sums, scratch);
-                        })*
-                        Layout::Codes(other) => unreachable!("no type is packed as {other:?}"),
-                    }
-                };
+        for panel in self.places.indices(place) {
+            rows.clone().take(ROWS_AHEAD).for_each(|row| self.prefetch_output(panel, row));
+            if let Some(bias) = self.bias {
+                prefetch(bias.as_ptr().wrapping_add(panel * PANEL));
+                prefetch(bias.as_ptr().wrapping_add(panel * PANEL + LANES));
             }
-            quantized_types!(table);
         }
-        sums
+        dispatch!(isa, |s| {
+            multiply(s, self.matrix.layout, &panels, sums, scratch);
+            for (stream, panel) in self.places.indices(place).enumerate() {
+                let sums = &mut sums[stream * rows.len()..][..rows.len()];
+                // SAFETY: the caller has these alone.
+                unsafe { self.finish(s, panel, rows.clone(), sums) };
+            }
+        });
     }
 
     /// Applies the bias, the activation and the gate, and writes the outputs.
@@ -203,4 +191,23 @@ impl Projection<'_> {
         prefetch(self.output.address(row, panel * PANEL));
         prefetch(self.output.address(row, panel * PANEL + LANES));
     }
+}
+
+/// Adds the products of `panels` to `sums`, on the kernel for `layout`.
+#[inline(always)]
+fn multiply<S: Simd>(s: S, layout: Layout, panels: &Panels<'_>, sums: &mut [Sums], scratch: &mut [Line]) {
+    macro_rules! table {
+        ($($name:ident $bits:literal $min:literal $scales:ident),*) => {
+            match layout {
+                Layout::F32 => float::multiply_panels::<S, float::F32>(s, panels, sums),
+                Layout::F16 => float::multiply_panels::<S, float::F16>(s, panels, sums),
+                Layout::BF16 => float::multiply_panels::<S, float::BF16>(s, panels, sums),
+                $(Layout::Codes(Codes { bits: $bits, min: $min, scales: $scales }) => {
+                    int::multiply::<S, $bits, $min, $scales>(s, panels, sums, cast_slice_mut(scratch));
+                })*
+                Layout::Codes(other) => unreachable!("no type is packed as {other:?}"),
+            }
+        };
+    }
+    quantized_types!(table);
 }

@@ -23,7 +23,7 @@ fn check_tiles(rig: &mut Rig, case: &str, weights: &Stored, x: &Table) {
     rig.check(case, &weights.times((0..x.rows()).map(|row| x.row(row))), |cpu| {
         let matrix = weights.upload(cpu);
         let all = product(cpu, &matrix, &x.buffer(), Activation::Identity);
-        for tokens in 1..x.rows().min(14) {
+        for tokens in 1..x.rows().min(20) {
             let x = Buffer::new(x.width, &x.values[..tokens * x.width]);
             let (first, few) =
                 (&all[..tokens * weights.table.rows()], product(cpu, &matrix, &x, Activation::Identity));
@@ -49,6 +49,27 @@ fn every_type_at_every_tile_and_awkward_size() {
                 (Stored::random(&mut rng, dtype, rows, columns), Table::normal(&mut rng, tokens, columns));
             check_tiles(&mut rig, &format!("{dtype} {rows}×{columns}"), &weights, &x);
         }
+    }
+}
+
+/// Up to 8 tokens read a matrix of 8 panels for each thread as four streams, and the ninth does not.
+#[test]
+fn tall_matrices_with_any_number_of_panels_left_over_from_the_streams() {
+    let (mut alone, mut threaded, mut rng) = (Rig::new(), Rig::threaded(), Rng::new(9));
+    let mut check = |rig: &mut Rig, dtype: DType, rows, columns| {
+        let (weights, x) =
+            (Stored::random(&mut rng, dtype, rows, columns), Table::normal(&mut rng, 9, columns));
+        check_tiles(rig, &format!("{dtype} {rows}×{columns}"), &weights, &x);
+    };
+    for (dtype, rows) in every_dtype().zip([250, 257, 320, 335].into_iter().cycle()) {
+        let past_a_chunk = match dtype.block_len() {
+            1 => 263,
+            block => 512 + block,
+        };
+        check(&mut alone, dtype, rows, past_a_chunk);
+    }
+    for dtype in [DType::F16, DType::Q4_0] {
+        check(&mut threaded, dtype, 25 * 32 + 5, 32);
     }
 }
 
@@ -204,7 +225,7 @@ struct Projection {
 
 impl Projection {
     fn new(rng: &mut Rng, dtype: DType, form: Form, tokens: usize, columns: usize) -> Self {
-        let rows = [1, 16, 17, 33, 70][rng.below(5)];
+        let rows = [1, 16, 17, 33, 70, 270][rng.below(6)];
         let mut maybe = |len| (rng.below(2) == 0).then(|| Table::normal(rng, len, rows));
         let (bias, gate, before) = (maybe(1), maybe(tokens), maybe(tokens));
         // Half are plain, since most activations flatten a wrong sum into a right result.
