@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use redpoll::{Runner, internal};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::{
     model::{ModelArgs, gpu_use},
@@ -52,24 +52,8 @@ impl Info {
 fn describe(arguments: &ModelArgs) -> Result<Facts> {
     let model = arguments.load()?;
     let (info, threads) = (model.info(), Runner::new(&model, arguments.threads).threads());
-    let weights = info.weight_bytes.iter().map(|(dtype, bytes)| (dtype.to_string(), json!(bytes)));
-    let object = json!({
-        "architecture": info.architecture,
-        "format": info.format,
-        "parameters": info.parameters,
-        "weight_bytes": weights.collect::<Map<_, _>>(),
-        "layers": info.layers,
-        "width": info.width,
-        "heads": info.heads,
-        "vocab_size": info.vocab_size,
-        "context": info.context,
-        "flat_state_len": info.flat_state_len,
-        "kernels": info.kernels,
-        "threads": threads,
-        "gpu": info.gpu,
-        "gpu_layers": info.gpu_layers,
-        "gpu_head": info.gpu_head,
-    });
+    let mut object = internal::json::info(info);
+    object["threads"] = threads.into();
     let weights: Vec<_> =
         info.weight_bytes.iter().map(|&(dtype, bytes)| format!("{} {dtype}", HumanBytes(bytes))).collect();
     let context = match (info.context, info.flat_state_len) {

@@ -15,7 +15,6 @@ use redpoll::{
     CacheOptions, DType, LoadOptions, Pooling, Request, RoleNames, Scheduler,
     internal::{Embedder, SharedScheduler, json},
 };
-use serde_json::json;
 
 use crate::{
     arguments::{Json, count},
@@ -102,26 +101,7 @@ impl Model {
 
     /// The fields of `redpoll.ModelInfo`, as JSON.
     fn info(&self) -> String {
-        let info = self.model.info();
-        let weight_bytes: serde_json::Value =
-            info.weight_bytes.iter().map(|(dtype, bytes)| (dtype.to_string(), *bytes)).collect();
-        let fields = json!({
-            "architecture": info.architecture,
-            "format": info.format,
-            "vocab_size": info.vocab_size,
-            "width": info.width,
-            "layers": info.layers,
-            "heads": info.heads,
-            "context": info.context,
-            "flat_state_len": info.flat_state_len,
-            "parameters": info.parameters,
-            "weight_bytes": weight_bytes,
-            "kernels": info.kernels,
-            "gpu_layers": info.gpu_layers,
-            "gpu_head": info.gpu_head,
-            "gpu": info.gpu,
-        });
-        fields.to_string()
+        json::info(self.model.info()).to_string()
     }
 
     fn tokenizer(&self, py: Python<'_>) -> PyResult<Tokenizer> {
@@ -148,20 +128,19 @@ impl Model {
         texts: Vec<Json>,
         pooling: &str,
     ) -> PyResult<Bound<'py, PyArray2<f32>>> {
-        let info = self.model.info();
-        let (pooling, len) = match pooling {
-            "mean" => (Pooling::Mean, info.width),
-            "last" => (Pooling::Last, info.width),
-            "state" => (Pooling::State, info.flat_state_len.unwrap_or(0)),
+        let pooling = match pooling {
+            "mean" => Pooling::Mean,
+            "last" => Pooling::Last,
+            "state" => Pooling::State,
             _ => return Err(invalid(format!("pooling must be mean, last or state, not {pooling:?}"))),
         };
-        let values = py.detach(|| {
+        let (values, len) = py.detach(|| {
             let prompts = texts.iter().map(|text| json::prompt(&text.0)).collect::<Result<Vec<_>, _>>();
             let mut embedder = Embedder::new(&self.model, prompts.or_raise()?, pooling).or_raise()?;
             let mut signals = Signals::new();
             loop {
                 match self.scheduler.with_runner(|runner| embedder.step(runner, SLICE)).or_raise()? {
-                    Some(vectors) => return PyResult::Ok(vectors.concat()),
+                    Some(vectors) => return PyResult::Ok((vectors.concat(), embedder.vector_len())),
                     None => signals.check()?,
                 }
             }

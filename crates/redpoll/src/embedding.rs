@@ -77,6 +77,11 @@ impl Embedder {
         Ok(Self { model: model.clone(), pooling, vector_len, texts, vectors: Vec::new(), unfinished: None })
     }
 
+    /// Values in each vector.
+    pub fn vector_len(&self) -> usize {
+        self.vector_len
+    }
+
     /// The tokens of all its texts.
     pub fn tokens(&self) -> usize {
         self.texts.iter().map(Vec::len).sum()

@@ -29,7 +29,7 @@ pub(crate) struct Network {
     architecture: Architecture,
 }
 
-fn layer_count(architecture: &Architecture) -> usize {
+pub(crate) fn layer_count(architecture: &Architecture) -> usize {
     match architecture {
         Architecture::Rwkv(config) => config.layers,
         Architecture::Llama(config) => config.layers,

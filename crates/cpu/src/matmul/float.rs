@@ -5,7 +5,7 @@ use bytemuck::{Pod, cast_slice};
 use super::{
     ahead::{Ahead, Upcoming},
     panels::Panels,
-    tile::{Sums, Tile, sweep},
+    tile::{Sums, Tile, passes, sweep},
 };
 use crate::isa::{Floats, LANES, Simd};
 
@@ -77,11 +77,6 @@ impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
             }
         }
     }
-}
-
-/// Two passes, one for each half of the panel, where registers cannot hold the sums of both.
-const fn passes<S: Simd>(tokens: usize) -> usize {
-    if S::TILES.roomy || tokens <= 2 { 1 } else { 2 }
 }
 
 impl<E: Element> Columns<'_, E> {

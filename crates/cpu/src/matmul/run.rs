@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{
     layout::{Codes, F16_SCALES, F32_SCALES, QUADS, SUB_SCALES},
-    tile::Sums,
+    tile::{Sums, passes},
 };
 use crate::{
     isa::{Floats, LANES, Simd},
@@ -170,7 +170,7 @@ pub(super) fn multiply_run<S: Simd, W: Run, const T: usize>(
     inputs: (&[Inputs; T], usize),
     sums: &mut [Sums; T],
 ) {
-    if const { S::TILES.roomy || T <= 2 } {
+    if const { passes::<S>(T) == 1 } {
         multiply_halves::<S, W, 2, T>(s, (run, 0), inputs, sums);
     } else {
         // A pass over a whole chunk for each half was up to 10% slower on Zen 3.

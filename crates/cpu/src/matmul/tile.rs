@@ -16,6 +16,12 @@ pub(super) trait Tile<S: Simd> {
     fn multiply<const T: usize>(&self, s: S, inputs: &[Self::Inputs; T], sums: &mut [Sums; T]);
 }
 
+/// Two passes, one for each half of the panel, where registers cannot hold the sums of both.
+#[inline(always)]
+pub(super) const fn passes<S: Simd>(tokens: usize) -> usize {
+    if S::TILES.roomy || tokens <= 2 { 1 } else { 2 }
+}
+
 /// Multiplies `tile` with every token, in the largest groups that fit.
 #[inline(always)]
 pub(super) fn sweep<S: Simd, K: Tile<S>>(s: S, tile: &K, mut inputs: &[K::Inputs], mut sums: &mut [Sums]) {

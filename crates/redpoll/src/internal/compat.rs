@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use redpoll_formats::{Architecture, Checkpoint};
+use redpoll_formats::Checkpoint;
 use redpoll_text::EncodeOptions;
 
 use crate::{
-    Error, LoadOptions, Result, Tokenizer, hub,
+    Error, LoadOptions, Result, Tokenizer, hub, network,
     sampler::{Draw, Logits, Penalties, Random, Sampler, Step},
 };
 
@@ -84,8 +84,6 @@ pub fn encode_with_controls(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32
 
 /// A model's layers, without loading its weights.
 pub fn layer_count(name: &Path) -> Result<usize> {
-    Ok(match Checkpoint::open(&hub::resolve(name, &LoadOptions::default())?)?.architecture {
-        Architecture::Rwkv(config) => config.layers,
-        Architecture::Llama(config) => config.layers,
-    })
+    let checkpoint = Checkpoint::open(&hub::resolve(name, &LoadOptions::default())?)?;
+    Ok(network::layer_count(&checkpoint.architecture))
 }

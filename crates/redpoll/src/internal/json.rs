@@ -5,7 +5,8 @@
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Completion, Error, GenerateOptions, Logprobs, Message, Prompt, Result, Role, Tool, ToolCall, ToolChoice,
+    Completion, Error, GenerateOptions, Logprobs, Message, ModelInfo, Prompt, Result, Role, Tool, ToolCall,
+    ToolChoice,
 };
 
 /// A type that a field can have.
@@ -271,6 +272,27 @@ fn add_list(object: &mut Value, name: &str, items: impl ExactSizeIterator<Item =
 /// A number with no more digits than an `f32` has, or `null` if it is not finite.
 pub fn number(value: f32) -> Value {
     json!(value.to_string().parse::<f64>().ok())
+}
+
+/// What `redpoll info --json` prints of a model, and the fields of Python's `ModelInfo`.
+pub fn info(info: &ModelInfo) -> Value {
+    let weights = info.weight_bytes.iter().map(|(dtype, bytes)| (dtype.to_string(), json!(bytes)));
+    json!({
+        "architecture": info.architecture,
+        "format": info.format,
+        "parameters": info.parameters,
+        "weight_bytes": weights.collect::<Map<_, _>>(),
+        "layers": info.layers,
+        "width": info.width,
+        "heads": info.heads,
+        "vocab_size": info.vocab_size,
+        "context": info.context,
+        "flat_state_len": info.flat_state_len,
+        "kernels": info.kernels,
+        "gpu": info.gpu,
+        "gpu_layers": info.gpu_layers,
+        "gpu_head": info.gpu_head,
+    })
 }
 
 /// The object that `redpoll run --json` prints. The fields after `finish_reason` are left out if empty.

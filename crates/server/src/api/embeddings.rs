@@ -69,7 +69,10 @@ pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Response> 
     let mut waiter = Some((client, place));
     app.submit(Job::Chore(Box::new(move |runner: &mut Runner, rows| {
         if waiter.as_ref().is_some_and(|(client, _)| !client.is_closed()) {
-            let Some(result) = (rows > 0).then(|| embedder.step(runner, rows).transpose()).flatten() else {
+            if rows == 0 {
+                return ControlFlow::Continue(());
+            }
+            let Some(result) = embedder.step(runner, rows).transpose() else {
                 return ControlFlow::Continue(());
             };
             // The place is freed first, for the client's next request.

@@ -136,8 +136,15 @@ pub struct ChatTemplate {
 #[derive(Debug)]
 enum Style {
     Rwkv(RoleNames),
-    /// With its own way to write calls, if it has one.
-    Jinja(Box<Jinja>, OnceLock<Option<CallSyntax>>),
+    Jinja(Box<Jinja>, Probed),
+}
+
+/// What trial renderings show of a template, once it is first asked for.
+#[derive(Debug, Default)]
+struct Probed {
+    /// Its own way to write calls, if it has one.
+    call_syntax: OnceLock<Option<CallSyntax>>,
+    has_system_turn: OnceLock<bool>,
 }
 
 impl ChatTemplate {
@@ -148,7 +155,7 @@ impl ChatTemplate {
 
     /// A model's own template, rendered as `transformers` renders it.
     pub fn jinja(source: &str) -> Result<Self> {
-        Ok(Self::new(Style::Jinja(Box::new(Jinja::new(source)?), OnceLock::new())))
+        Ok(Self::new(Style::Jinja(Box::new(Jinja::new(source)?), Probed::default())))
     }
 
     fn new(style: Style) -> Self {
@@ -169,14 +176,18 @@ impl ChatTemplate {
     fn has_system_turn(&self) -> bool {
         match &*self.style {
             Style::Rwkv(_) => true,
-            Style::Jinja(jinja, _) => probe::has_system_turn(jinja),
+            Style::Jinja(jinja, probed) => {
+                *probed.has_system_turn.get_or_init(|| probe::has_system_turn(jinja))
+            }
         }
     }
 
     fn own_call_syntax(&self) -> Option<&CallSyntax> {
         match &*self.style {
             Style::Rwkv(_) => None,
-            Style::Jinja(jinja, syntax) => syntax.get_or_init(|| probe::call_syntax(jinja)).as_ref(),
+            Style::Jinja(jinja, probed) => {
+                probed.call_syntax.get_or_init(|| probe::call_syntax(jinja)).as_ref()
+            }
         }
     }
 
