@@ -8,14 +8,19 @@ each figure is the median over the rounds. Every prompt is new, so no cache help
 
 import argparse
 import asyncio
+import io
 import json
 import os
 import random
+import shlex
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from http.client import HTTPException, HTTPResponse
+from socket import socket
+from typing import cast
 from urllib.parse import urlsplit
 
 # Each is one token in the usual vocabularies.
@@ -38,53 +43,78 @@ class Stream:
     generated_tokens: int
 
 
-async def body_lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
-    status, _, headers = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")
-    if status.split()[1] != b"200":
-        raise Failure(f"{status!r}: {await reader.read(500)!r}")
-    if b"transfer-encoding: chunked" not in headers.lower():
-        raise Failure("the answer is not a stream")
-    rest = b""
-    while size := int(await reader.readline(), 16):
-        *lines, rest = (rest + (await reader.readexactly(size + 2))[:-2]).split(b"\n")
-        for line in lines:
-            yield line
+class Recorder(asyncio.Protocol):
+    """Takes each piece of an answer as it comes, and notes when the first event did."""
 
+    def __init__(self) -> None:
+        self.answer = bytearray()
+        self.first_token: float | None = None
+        self.ended: asyncio.Future[float] = asyncio.get_running_loop().create_future()
 
-async def stream(url: str, request: dict[str, object]) -> Stream:
-    """One event loop serves every client, to take little from a server on this machine."""
-    parts, body = urlsplit(url), json.dumps(request).encode()
-    head = (
-        f"POST {parts.path.rstrip('/')}/completions HTTP/1.1\r\n"
-        f"Host: {parts.netloc}\r\n"
-        f"Authorization: Bearer {os.environ.get('REDPOLL_API_KEY', 'none')}\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
-    sent, first_token, usage = time.perf_counter(), None, None
-    is_tls = parts.scheme == "https"
-    port = parts.port or (443 if is_tls else 80)
-    reader, writer = await asyncio.open_connection(parts.hostname, port, ssl=is_tls)
-    try:
-        writer.write(head.encode() + body)
-        async for line in body_lines(reader):
-            if not line.startswith(b"data: {"):
-                continue
-            first_token = first_token or time.perf_counter()
-            if b'"error"' in line or b'"completion_tokens"' in line:
+    def data_received(self, data: bytes) -> None:
+        self.answer += data
+        if self.first_token is None and b"data: {" in self.answer:
+            self.first_token = time.perf_counter()
+
+    def connection_lost(self, _error: Exception | None) -> None:
+        if not self.ended.done():
+            self.ended.set_result(time.perf_counter())
+
+    def makefile(self, _mode: str) -> io.BytesIO:
+        """All that `HTTPResponse` needs of a socket."""
+        return io.BytesIO(self.answer)
+
+    def usage(self) -> dict[str, int] | None:
+        response = HTTPResponse(cast("socket", self))
+        response.begin()
+        if response.status != 200:
+            raise Failure(f"status {response.status}: {response.read(500)!r}")
+        usage = None
+        for line in response.read().split(b"\n"):
+            if line.startswith(b"data: {"):
                 event = json.loads(line.removeprefix(b"data: "))
                 if "error" in event:
                     raise Failure(event["error"])
                 usage = event.get("usage") or usage
+        return usage
+
+
+async def stream(url: str, request: dict[str, object]) -> tuple[float, Recorder]:
+    """When the request was sent, and its whole answer."""
+    parts, body = urlsplit(url), json.dumps(request).encode()
+    head = (
+        f"POST {parts.path.rstrip('/')}/completions HTTP/1.1\r\n"
+        f"Host: {parts.netloc}\r\nConnection: close\r\n"
+        f"Authorization: Bearer {os.environ.get('REDPOLL_API_KEY', 'none')}\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    sent, is_tls = time.perf_counter(), parts.scheme == "https"
+    transport, recorder = await asyncio.get_running_loop().create_connection(
+        Recorder, parts.hostname or "", parts.port or (443 if is_tls else 80), ssl=is_tls
+    )
+    try:
+        transport.write(head.encode() + body)
+        await recorder.ended
     finally:
-        writer.close()
-    if not first_token or not usage or usage["completion_tokens"] != request["max_tokens"]:
-        raise Failure(f"{request['max_tokens']} tokens were asked for; usage is {usage}")
+        transport.close()
+    return sent, recorder
+
+
+def parsed(sent: float, recorder: Recorder, tokens: object) -> Stream:
+    usage = recorder.usage()
+    if not recorder.first_token or not usage or usage["completion_tokens"] != tokens:
+        raise Failure(f"a stream of {tokens} tokens was asked for; usage is {usage}")
     counts = usage["prompt_tokens"], usage["completion_tokens"]
-    return Stream(sent, first_token, time.perf_counter(), *counts)
+    return Stream(sent, recorder.first_token, recorder.ended.result(), *counts)
 
 
 async def run_round(url: str, requests: list[dict[str, object]]) -> dict[str, float]:
-    streams = await asyncio.gather(*(stream(url, request) for request in requests))
+    """Answers are parsed after the round, to take little from a server on this machine."""
+    answers = await asyncio.gather(*(stream(url, request) for request in requests))
+    streams = [
+        parsed(*answer, request["max_tokens"])
+        for answer, request in zip(answers, requests, strict=True)
+    ]
     seconds = max(s.ended for s in streams) - min(s.sent for s in streams)
     waits = [1000 * (s.first_token - s.sent) for s in streams]
     generated = sum(s.generated_tokens for s in streams)
@@ -106,7 +136,45 @@ def new_request(args: argparse.Namespace) -> dict[str, object]:
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
+        **args.extra,
     }
+
+
+def bench_speed(command: str) -> float:
+    try:
+        return float(json.loads(subprocess.check_output(shlex.split(command)))["decode_tok_s"])
+    except (OSError, subprocess.CalledProcessError, ValueError, KeyError) as error:
+        sys.exit(f"error: --bench needs a command like `redpoll bench MODEL --json`: {error}")
+
+
+def report(rounds: dict[str, list[dict[str, float]]], ceilings: list[float], as_json: bool) -> None:
+    if not as_json:
+        print("| Server | Tokens a second | Range | First token, ms | Slowest, ms |")
+        print("|---|---|---|---|---|")
+        if ceilings:
+            middle = statistics.median(ceilings)
+            print(f"| bench | {middle:.1f} | {min(ceilings):.1f} to {max(ceilings):.1f} | | |")
+    for url, results in rounds.items():
+        median = {name: statistics.median(r[name] for r in results) for name in results[0]}
+        speeds, share = [r["tokens_per_second"] for r in results], ""
+        if ceilings:
+            median["bench_share"] = median["tokens_per_second"] / statistics.median(ceilings)
+            share = f" ({median['bench_share']:.0%})"
+        if as_json:
+            print(json.dumps({"url": url, **median, "rounds": speeds}))
+        else:
+            print(
+                f"| {url} | {median['tokens_per_second']:.1f}{share} "
+                f"| {min(speeds):.1f} to {max(speeds):.1f} "
+                f"| {median['first_token_ms']:.0f} "
+                f"| {median['slowest_first_token_ms']:.0f} |"
+            )
+
+
+def json_object(text: str) -> dict[str, object]:
+    if not isinstance(fields := json.loads(text), dict):
+        raise TypeError(text)
+    return fields
 
 
 def positive(text: str) -> int:
@@ -125,6 +193,9 @@ def main() -> None:
     add("--rounds", type=positive, default=5, help="after one to warm up (5)")
     add("--temperature", type=float, default=0, help="0 is greedy (0)")
     add("--model", default="model", help="the name to ask for")
+    add("--extra", type=json_object, default={}, metavar="JSON", help="more fields of a request")
+    add("--bench", metavar="COMMAND", help="a `redpoll bench --json` to run after each round")
+    add("--timeout", type=positive, default=600, help="seconds that a round may take (600)")
     add("--json", action="store_true", help="print a line of JSON for each server")
     args = parser.parse_args()
 
@@ -132,29 +203,19 @@ def main() -> None:
     for url in rounds:
         if urlsplit(url).scheme not in ("http", "https"):
             parser.error(f"{url} does not start with http:// or https://")
+    ceilings: list[float] = []
     for _ in range(1 + args.rounds):
         requests = [new_request(args) for _ in range(args.clients)]
         for url, results in rounds.items():
             try:
-                results.append(asyncio.run(run_round(url, requests)))
-            except (Failure, OSError, EOFError, ValueError) as error:
+                results.append(asyncio.run(asyncio.wait_for(run_round(url, requests), args.timeout)))
+            except asyncio.TimeoutError:
+                sys.exit(f"error: {url}: a round took more than {args.timeout} s")
+            except (Failure, OSError, HTTPException, ValueError) as error:
                 sys.exit(f"error: {url}: {error}")
-
-    if not args.json:
-        print("| Server | Tokens a second | Range | First token, ms | Slowest, ms |")
-        print("|---|---|---|---|---|")
-    for url, (_warm_up, *kept) in rounds.items():
-        median = {name: statistics.median(r[name] for r in kept) for name in kept[0]}
-        speeds = [r["tokens_per_second"] for r in kept]
-        if args.json:
-            print(json.dumps({"url": url, **median, "rounds": speeds}))
-        else:
-            print(
-                f"| {url} | {median['tokens_per_second']:.1f} "
-                f"| {min(speeds):.1f} to {max(speeds):.1f} "
-                f"| {median['first_token_ms']:.0f} "
-                f"| {median['slowest_first_token_ms']:.0f} |"
-            )
+        if args.bench:
+            ceilings.append(bench_speed(args.bench))
+    report({url: results[1:] for url, results in rounds.items()}, ceilings[1:], args.json)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ use crate::{
         PANEL, Sums, Upcoming,
         float::{self, Column, Element, F16, F32},
     },
-    memory::Line,
+    memory::{Line, Shared},
 };
 
 /// The most queries in a task. They share one pass over a head's keys and values.
@@ -111,14 +111,19 @@ pub(crate) fn attention(
     assert_eq!(op.key.width(), shape.heads * shape.head_size);
     let group = op.query.width() / op.key.width();
     let mut next_row = 0;
-    for segment in segments.iter_mut() {
+    for segment in segments.iter() {
         assert_eq!(std::mem::replace(&mut next_row, segment.rows.end), segment.rows.start);
+    }
+    let (count, shared) = (segments.len(), Shared::new(segments));
+    cpu.pool.run(count, |index| {
+        // SAFETY: each segment is in one task.
+        let segment = &mut unsafe { shared.part(index..index + 1) }[0];
         dispatch!(isa, |s| if shape.exact {
             append::<_, F32>(s, segment, &op)
         } else {
             append::<_, F16>(s, segment, &op)
         });
-    }
+    });
 
     let queries = op.query.rows() * group * shape.heads;
     let task_queries = TASK_QUERIES.min(queries.div_ceil(cpu.pool.threads()));

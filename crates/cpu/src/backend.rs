@@ -7,12 +7,14 @@ use redpoll_core::backend::{
 
 use crate::{
     Buffer, Cache, Isa, Matrix, Pool, Recurrent, attention, matmul,
-    memory::{Arena, Line},
+    memory::{Arena, Line, Shared},
     norm, wkv,
 };
 
 /// Values that one task of a simple row-by-row operator handles, at least.
 pub(crate) const TASK_VALUES: usize = 4096;
+/// Values that one task copies.
+const COPY_VALUES: usize = 1 << 15;
 
 /// Threads, an instruction set, and the scratch memory of the operators.
 pub struct Cpu {
@@ -115,7 +117,12 @@ impl Backend for Cpu {
     }
 
     fn read(&mut self, buffer: &Buffer, values: &mut [f32]) -> Result<(), BackendError> {
-        values.copy_from_slice(buffer.values());
+        assert_eq!(values.len(), buffer.values().len());
+        let (count, values) = (values.len(), Shared::new(values));
+        self.pool.run_ranges(count, COPY_VALUES, |range| {
+            // SAFETY: each value is in one task.
+            unsafe { values.part(range.clone()) }.copy_from_slice(&buffer.values()[range]);
+        });
         Ok(())
     }
 

@@ -17,15 +17,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{memory::Line, os::Process};
+use crate::{
+    memory::{Line, Shared},
+    os::Process,
+};
 
 /// Polls before a waiting thread starts to yield: a few microseconds.
 const SPINS: u32 = 200;
 /// How long a worker waits for the next job before it sleeps. It outlasts sampling a token.
 const PATIENCE: Duration = Duration::from_millis(1);
 
-/// Called with a task's index and the running thread's scratch memory.
-type Job<'a> = dyn Fn(usize, &mut Vec<Line>) + Sync + 'a;
+/// Tasks may run a grammar, which recurses, so workers get what a main thread has.
+const STACK_BYTES: usize = 8 << 20;
+
+/// Called with a task's index, and the running thread's seat and scratch memory.
+type Job<'a> = dyn Fn(usize, usize, &mut Vec<Line>) + Sync + 'a;
 
 /// Worker threads that help whichever thread calls.
 pub struct Pool {
@@ -92,7 +98,7 @@ impl Queue {
 impl Pool {
     /// A pool of `threads`, the caller included. If the system refuses a thread, the rest do its work.
     pub fn new(threads: usize) -> Self {
-        let idle: &'static Job<'static> = &|_, _| {};
+        let idle: &'static Job<'static> = &|_, _, _| {};
         let board = Arc::new(Board {
             job: UnsafeCell::new(idle),
             seats: (0..threads.max(1)).map(|_| Seat::default()).collect(),
@@ -104,7 +110,8 @@ impl Pool {
         });
         let spawn = |seat| {
             let board = board.clone();
-            thread::Builder::new().name(format!("redpoll-{seat}")).spawn(move || board.serve(seat)).ok()
+            let builder = thread::Builder::new().name(format!("redpoll-{seat}")).stack_size(STACK_BYTES);
+            builder.spawn(move || board.serve(seat)).ok()
         };
         let workers = (1..threads).map_while(spawn).collect();
         Self { board, workers, process: Process::current(), shared_time: None }
@@ -130,6 +137,26 @@ impl Pool {
         self.run_with_scratch(count, 0, |index, _| task(index));
     }
 
+    /// Calls `task` once for each of `items`, and lends it the running thread's own of `workspaces`.
+    ///
+    /// # Panics
+    /// If a task did, or if there are fewer workspaces than [threads](Self::threads).
+    pub fn for_each<T: Send, W: Send>(
+        &mut self,
+        items: &mut [T],
+        workspaces: &mut [W],
+        task: impl Fn(&mut T, &mut W) + Sync,
+    ) {
+        assert!(workspaces.len() >= self.threads());
+        let (count, items, workspaces) = (items.len(), Shared::new(items), Shared::new(workspaces));
+        self.run_job(count, &|index, seat, _| {
+            // SAFETY: each item is in one task, and a seat runs one task at a time.
+            let (item, workspace) =
+                unsafe { (items.part(index..index + 1), workspaces.part(seat..seat + 1)) };
+            task(&mut item[0], &mut workspace[0]);
+        });
+    }
+
     /// Cuts `0..count` into ranges of `grain` and calls `task` once for each.
     pub(crate) fn run_ranges(&mut self, count: usize, grain: usize, task: impl Fn(Range<usize>) + Sync) {
         let grain = grain.max(1);
@@ -151,14 +178,15 @@ impl Pool {
                 scratch.resize(lines, Line::ZERO);
             }
         }
-        self.run_job(count, &|index, scratch| task(index, &mut scratch[..lines]));
+        self.run_job(count, &|index, _, scratch| task(index, &mut scratch[..lines]));
     }
 
     fn run_job(&mut self, count: usize, job: &Job<'_>) {
         let board = &*self.board;
         if count <= 1 || self.workers.is_empty() {
             // SAFETY: the first seat is the caller's.
-            return (0..count).for_each(|index| job(index, unsafe { &mut *board.seats[0].scratch.0.get() }));
+            return (0..count)
+                .for_each(|index| job(index, 0, unsafe { &mut *board.seats[0].scratch.0.get() }));
         }
         let start = self.shared_time.map(|_| Instant::now());
         assert!(u32::try_from(count).is_ok(), "{count} tasks in one job");
@@ -230,7 +258,7 @@ impl Board {
                 // SAFETY: this thread holds a task that is not reported yet, so the job is alive
                 // and the caller leaves this seat's scratch alone.
                 let (job, scratch) = unsafe { (&**self.job.get(), &mut *self.seats[seat].scratch.0.get()) };
-                if catch_unwind(AssertUnwindSafe(|| job(index, scratch))).is_err() {
+                if catch_unwind(AssertUnwindSafe(|| job(index, seat, scratch))).is_err() {
                     self.panicked.store(true, Relaxed);
                 }
                 done += 1;

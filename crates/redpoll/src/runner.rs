@@ -6,7 +6,7 @@ use redpoll_core::{
     backend::{self, Backend},
     recycle,
 };
-use redpoll_cpu::{Cpu, Isa, State as Memory};
+use redpoll_cpu::{Cpu, Isa, Pool, State as Memory};
 
 use crate::{Error, ErrorKind, Model, Result, State, arch::Scratch, offload::Session, options::thread_count};
 
@@ -155,6 +155,11 @@ impl Runner {
             first += finished;
         }
         Ok(&self.outputs)
+    }
+
+    /// The last call's outputs, and threads to work on them.
+    pub(crate) fn outputs_and_pool(&mut self) -> (&Outputs, &mut Pool) {
+        (&self.outputs, self.cpu.pool())
     }
 
     fn check(&self, Segment { state, tokens, .. }: &Segment<'_>) -> Result<()> {

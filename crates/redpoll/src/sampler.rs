@@ -110,7 +110,10 @@ impl Sampler {
             );
         }
         Ok(match &self.draw {
-            Draw::Greedy => logits.values.iter().position(|&logit| logit == max).unwrap_or(0) as u32,
+            Draw::Greedy => {
+                dense::gather(&logits.values, max, &mut logits.candidates);
+                logits.candidates[0]
+            }
             Draw::Weighted(steps) => {
                 logits.filter(steps, max);
                 logits.draw(self.random.next())

@@ -1,6 +1,6 @@
 //! A state and the tokens that it is to read. A request has one, or two under guidance.
 
-use std::{fmt, mem, sync::Arc};
+use std::{borrow::Cow, fmt, mem, sync::Arc};
 
 use super::request::Encoded;
 use crate::{Model, Output, Result, Segment, State, state::PrefixCache};
@@ -25,7 +25,7 @@ pub(super) struct Lane {
     /// How many more it reads in this step.
     pub rows: usize,
     /// For a conversation: its states at the prompt's last mark, and at the end.
-    pub snapshots: Option<Vec<Arc<Snapshot>>>,
+    snapshots: Option<Vec<Arc<Snapshot>>>,
     /// Others wait for its state before the last token, so it must stop there.
     pub is_awaited: bool,
     is_scored: bool,
@@ -145,14 +145,23 @@ impl Lane {
     }
 
     /// Gives the state to the cache, and from the last mark on to the conversation.
-    pub fn keep(&mut self, cache: Option<&mut PrefixCache>) {
+    fn keep(&mut self, cache: Option<&mut PrefixCache>) {
         if let Some(cache) = cache.filter(|_| self.uses_cache) {
-            cache.insert_after(self.origin.as_ref(), &self.tokens[..self.read], &self.state);
+            cache.insert_after(self.origin.as_ref(), &self.tokens[..self.read], Cow::Borrowed(&self.state));
         }
         if self.snapshots.is_some() && self.marks.is_empty() {
             let snapshot = self.snapshot();
             self.snapshots.get_or_insert_default().push(snapshot);
         }
+    }
+
+    /// Keeps its last state, which the cache takes without a copy, and returns a conversation's snapshots.
+    pub fn finish(mut self, cache: Option<&mut PrefixCache>) -> Vec<Arc<Snapshot>> {
+        self.keep(None);
+        if let Some(cache) = cache.filter(|_| self.uses_cache) {
+            cache.insert_after(self.origin.as_ref(), &self.tokens[..self.read], Cow::Owned(self.state));
+        }
+        self.snapshots.unwrap_or_default()
     }
 }
 

@@ -49,7 +49,8 @@ pub struct Scheduler {
     withdrawn: Vec<(RequestId, Request)>,
     /// The oldest first.
     running: Vec<Sequence>,
-    logits: Logits,
+    /// One for each thread.
+    logits: Vec<Logits>,
     last_step_rows: usize,
     /// These two are kept for their memory.
     segments: Vec<Segment<'static>>,
@@ -59,15 +60,17 @@ pub struct Scheduler {
 impl Scheduler {
     /// A scheduler on `threads`, the caller's included. 0 is one for each physical core.
     pub fn new(model: &Model, threads: usize) -> Self {
+        let runner = Runner::new(model, threads);
+        let logits = (0..runner.threads()).map(|_| Logits::new(model.info().vocab_size)).collect();
         Self {
-            runner: Runner::new(model, threads),
+            runner,
             cache: None,
             max_batch: 16,
             next_id: 0,
             waiting: VecDeque::new(),
             withdrawn: Vec::new(),
             running: Vec::new(),
-            logits: Logits::new(model.info().vocab_size),
+            logits,
             last_step_rows: 0,
             segments: Vec::new(),
             readers: Vec::new(),
@@ -224,19 +227,24 @@ impl Scheduler {
         let mut segments = recycle(mem::take(&mut self.segments));
         let lanes = self.running.iter_mut().flat_map(|sequence| &mut sequence.lanes);
         segments.extend(lanes.filter(|lane| lane.rows > 0).map(|lane| lane.segment()));
-        let (count, result) = (segments.len(), self.runner.forward(&mut segments));
+        let (mut indices, result) = (0..segments.len(), self.runner.forward(&mut segments).map(drop));
         self.segments = recycle(segments);
-        match result {
-            Ok(outputs) => {
-                let mut outputs = (0..count).map(|index| outputs.get(index));
-                for sequence in &mut self.running {
-                    let id = sequence.id;
-                    sequence.advance(&mut outputs, &mut self.logits, self.cache.as_mut(), &mut |event| {
-                        emit(id, event)
-                    });
-                }
-            }
-            Err(error) => self.recover(&error),
+        if let Err(error) = result {
+            return self.recover(&error);
+        }
+        let (outputs, pool) = self.runner.outputs_and_pool();
+        for sequence in &mut self.running {
+            let (id, cache) = (sequence.id, self.cache.as_mut());
+            sequence
+                .advance((outputs, &mut indices), &mut self.logits[0], cache, &mut |event| emit(id, event));
+        }
+        // Masks and samplers pass over the vocabulary for each request, which on one thread would cap a large batch.
+        pool.for_each(&mut self.running, &mut self.logits, |sequence, logits| {
+            sequence.choose(outputs, logits)
+        });
+        for sequence in &mut self.running {
+            let id = sequence.id;
+            sequence.extend(&mut |event| emit(id, event));
         }
     }
 

@@ -8,7 +8,7 @@ use super::{
     reply::Reply,
 };
 use crate::{
-    Result,
+    Outputs, Result,
     sampler::{Logits, Sampler},
     state::PrefixCache,
 };
@@ -23,11 +23,22 @@ pub(super) struct Sequence {
     /// The rows that it is granted in this step.
     pub quota: usize,
     pub outcome: Option<Result<FinishReason>>,
+    next: Option<Next>,
     guidance_scale: f32,
     sampler: Sampler,
     reply: Reply,
     context: usize,
     started: Instant,
+}
+
+/// A token on its way, within one step.
+enum Next {
+    /// These segments of the step have its logits.
+    Due {
+        own: usize,
+        negative: Option<usize>,
+    },
+    Chosen(Result<(u32, Option<Logprobs>)>),
 }
 
 impl Sequence {
@@ -53,6 +64,7 @@ impl Sequence {
             lanes,
             quota: 0,
             outcome: None,
+            next: None,
             guidance_scale,
             sampler,
             reply,
@@ -109,32 +121,49 @@ impl Sequence {
         }
     }
 
-    /// Follows up a step. `outputs` gives the logits of each lane that had rows, in turn.
-    pub fn advance<'a>(
+    /// Follows up a step. `segments` gives the index among `outputs` of each lane that had rows, in turn.
+    pub fn advance(
         &mut self,
-        outputs: &mut impl Iterator<Item = &'a [f32]>,
+        (outputs, segments): (&Outputs, &mut impl Iterator<Item = usize>),
         logits: &mut Logits,
         mut cache: Option<&mut PrefixCache>,
         emit: &mut dyn FnMut(Event<'_>),
     ) {
-        let (mut rows, was_reading) = ([None; 2], self.reply.completion.tokens.is_empty());
+        let (mut indices, was_reading) = ([None; 2], self.reply.completion.tokens.is_empty());
         for (index, lane) in self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.rows > 0) {
-            rows[index] = outputs.next();
+            indices[index] = segments.next();
             lane.advance(cache.as_deref_mut());
         }
-        if was_reading && rows.iter().any(Option::is_some) {
+        if was_reading && indices.iter().any(Option::is_some) {
             self.reply.completion.prompt_time = self.started.elapsed();
             emit(Event::Reading { done: self.lanes[0].read, total: self.lanes[0].tokens.len() });
         }
-        let [Some(own), negative] = rows else { return };
-        if was_reading && let Err(error) = self.score(own, logits, emit) {
+        let [Some(own), negative] = indices else { return };
+        if was_reading && let Err(error) = self.score(outputs.get(own), logits, emit) {
             self.outcome = Some(Err(error));
+        } else if self.lanes[0].unread() == 0 && self.reply.max_tokens == 0 {
+            self.outcome = Some(Ok(FinishReason::Length));
         } else if self.lanes[0].unread() == 0 {
-            let last = &own[own.len() - logits.values().len()..];
-            self.outcome = self.generate(last, negative, logits, emit).transpose();
-            let completion = &mut self.reply.completion;
-            completion.generation_time = self.started.elapsed().saturating_sub(completion.prompt_time);
+            self.next = Some(Next::Due { own, negative });
         }
+    }
+
+    /// Chooses its next token, if the step gave the logits for one. Any thread can do that.
+    pub fn choose(&mut self, outputs: &Outputs, logits: &mut Logits) {
+        if let Some(Next::Due { own, negative }) = self.next {
+            let own = outputs.get(own);
+            let last = &own[own.len() - logits.values().len()..];
+            self.next =
+                Some(Next::Chosen(self.sample(last, negative.map(|index| outputs.get(index)), logits)));
+        }
+    }
+
+    /// Adds the token that it has chosen, if any.
+    pub fn extend(&mut self, emit: &mut dyn FnMut(Event<'_>)) {
+        let Some(Next::Chosen(chosen)) = self.next.take() else { return };
+        self.outcome = chosen.and_then(|(token, logprobs)| self.push(token, logprobs, emit)).transpose();
+        let completion = &mut self.reply.completion;
+        completion.generation_time = self.started.elapsed().saturating_sub(completion.prompt_time);
     }
 
     /// Takes the log-probabilities of the prompt, if they are wanted, from the logits of a step's `rows`.
@@ -151,17 +180,12 @@ impl Sequence {
         Ok(())
     }
 
-    /// Adds a token, and returns why it is the last, if it is.
-    fn generate(
+    fn sample(
         &mut self,
         own: &[f32],
         negative: Option<&[f32]>,
         logits: &mut Logits,
-        emit: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Option<FinishReason>> {
-        if self.reply.max_tokens == 0 {
-            return Ok(Some(FinishReason::Length));
-        }
+    ) -> Result<(u32, Option<Logprobs>)> {
         let guidance = negative.map(|negative| (self.guidance_scale, negative));
         logits.set(own, guidance)?;
         let token = match self.reply.forced_token() {
@@ -177,6 +201,16 @@ impl Sequence {
             logits.set(own, guidance)?;
             logprobs = Some(Logprobs::of(token, count, logits));
         }
+        Ok((token, logprobs))
+    }
+
+    /// Adds a token, and returns why it is the last, if it is.
+    fn push(
+        &mut self,
+        token: u32,
+        logprobs: Option<Logprobs>,
+        emit: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Option<FinishReason>> {
         self.lanes.iter_mut().for_each(|lane| lane.tokens.push(token));
         let is_full = self.lanes.iter().any(|lane| lane.state.position() >= self.context);
         Ok(self.reply.push(token, logprobs, emit)?.or(is_full.then_some(FinishReason::Length)))
@@ -189,8 +223,7 @@ impl Sequence {
         emit: &mut dyn FnMut(Event<'_>),
     ) -> Result<Completion> {
         let reason = self.outcome.unwrap_or(Ok(FinishReason::Cancelled))?;
-        self.lanes[0].keep(cache);
-        self.reply.completion.snapshots = self.lanes[0].snapshots.take().unwrap_or_default();
+        self.reply.completion.snapshots = self.lanes.swap_remove(0).finish(cache);
         Ok(self.reply.finish(reason, emit))
     }
 }

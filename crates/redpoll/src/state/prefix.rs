@@ -138,7 +138,7 @@ impl PrefixCache {
             let waiting = self.best(&writer.backlog(), None, wanted);
             best = waiting.into_iter().chain(best).max_by_key(|&(len, _)| len);
             if let Some(state) = writer.folder().load(wanted, best.as_ref().map_or(0, |&(len, _)| len)) {
-                self.insert_after(None, &wanted[..state.position], &state);
+                self.insert_after(None, &wanted[..state.position], Cow::Borrowed(&state));
                 return Some(state);
             }
         }
@@ -148,7 +148,7 @@ impl PrefixCache {
     }
 
     /// Keeps `state`, which has read exactly `tokens` since `origin`.
-    pub(crate) fn insert_after(&mut self, origin: Origin<'_>, tokens: &[u32], state: &State) {
+    pub(crate) fn insert_after(&mut self, origin: Origin<'_>, tokens: &[u32], state: Cow<'_, State>) {
         assert!(state.model.is(&self.model) && state.position == tokens.len());
         let fits = (size_of_val(tokens) + state.bytes()) as u64 <= self.budget;
         if tokens.is_empty() || !fits && self.writer.is_none() {
@@ -162,7 +162,11 @@ impl PrefixCache {
             return self.mark_used(&entry.clone());
         }
         // Entries take no memory on a GPU. If one has failed, the sequence's next step says so.
-        let Ok(mut state) = state.on_cpu().map(Cow::into_owned) else { return };
+        let mut state = match state.on_cpu() {
+            Ok(Cow::Owned(downloaded)) => downloaded,
+            Ok(Cow::Borrowed(_)) => state.into_owned(),
+            Err(_) => return,
+        };
         // Sequences that were read side by side each have a copy of what they start with.
         if let Memory::Cache(cache) = &mut state.memory
             && let Some((len, nearest)) = self.best(&self.entries, origin, tokens)

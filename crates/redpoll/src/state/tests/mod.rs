@@ -4,6 +4,8 @@ mod file;
 mod folder;
 mod prefix;
 
+use std::borrow::Cow;
+
 use redpoll_testkit::{LlamaSpec, Rng, RwkvSpec, Version};
 
 use super::{CacheOptions, PrefixCache, State};
@@ -70,5 +72,5 @@ fn holds(cache: &mut PrefixCache, tokens: &[u32]) -> bool {
 }
 
 fn store(cache: &mut PrefixCache, model: &Model, tokens: &[u32]) {
-    cache.insert_after(None, tokens, &after(model, tokens));
+    cache.insert_after(None, tokens, Cow::Owned(after(model, tokens)));
 }

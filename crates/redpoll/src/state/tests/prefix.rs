@@ -90,7 +90,7 @@ fn random_conversations_stay_exact_and_within_the_budget() {
             assert_continues(state.clone(), &tokens);
             let rest = &tokens[state.position..];
             runner.eval(&mut state, rest).unwrap();
-            cache.insert_after(None, &tokens, &state);
+            cache.insert_after(None, &tokens, Cow::Borrowed(&state));
             assert!(cache.bytes() <= budget as u64);
             seen.push(tokens);
         }
