@@ -83,6 +83,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         float_tokens: 6,
     };
     const SIGNED_OFFSET: i32 = if VNNI { 128 } else { 0 };
+    const SHORT_SUMS: bool = !VNNI;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -145,13 +146,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn or(self, a: I32x16, b: I32x16) -> I32x16 {
-        I32x16(each!(i => _mm256_or_si256(a.0[i], b.0[i])))
+    fn add_ints(self, a: I32x16, b: I32x16) -> I32x16 {
+        I32x16(each!(i => _mm256_add_epi32(a.0[i], b.0[i])))
     }
 
     #[inline(always)]
-    fn dot_open(self, sums: I32x16) -> I32x16 {
-        if VNNI { sums } else { self.splat_int(0) }
+    fn or(self, a: I32x16, b: I32x16) -> I32x16 {
+        I32x16(each!(i => _mm256_or_si256(a.0[i], b.0[i])))
     }
 
     #[inline(always)]
@@ -164,11 +165,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn dot_close(self, sums: I32x16, series: I32x16) -> I32x16 {
+    fn dot_close(self, series: I32x16) -> I32x16 {
         if VNNI {
             return series;
         }
-        I32x16(each!(i => _mm256_add_epi32(sums.0[i], _mm256_madd_epi16(series.0[i], _mm256_set1_epi16(1)))))
+        I32x16(each!(i => _mm256_madd_epi16(series.0[i], _mm256_set1_epi16(1))))
     }
 
     #[inline(always)]
@@ -180,7 +181,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         // Offset weights would saturate the 16-bit sums; magnitudes reach only 2 · 128 · 127.
         let signed_inputs = each!(i => _mm256_sign_epi8(inputs.0[i], weights.0[i]));
         let pairs = each!(i => _mm256_maddubs_epi16(_mm256_abs_epi8(weights.0[i]), signed_inputs[i]));
-        let sums = self.dot_close(sums, I32x16(pairs));
+        let sums = self.add_ints(sums, self.dot_close(I32x16(pairs)));
         I32x16(each!(i => pinned(sums.0[i])))
     }
 }

@@ -71,6 +71,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const NAME: &'static str = if VNNI { "avx512-vnni" } else { "avx512" };
     const TILES: Tiles = Tiles { roomy: true, int_tokens: 6, few_tokens: 8, float_tokens: 12 };
     const SIGNED_OFFSET: i32 = if VNNI { 128 } else { 0 };
+    const SHORT_SUMS: bool = !VNNI;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -132,13 +133,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn or(self, a: I32x16, b: I32x16) -> I32x16 {
-        I32x16(avx512!(_mm512_or_si512(a.0, b.0)))
+    fn add_ints(self, a: I32x16, b: I32x16) -> I32x16 {
+        I32x16(avx512!(_mm512_add_epi32(a.0, b.0)))
     }
 
     #[inline(always)]
-    fn dot_open(self, sums: I32x16) -> I32x16 {
-        if VNNI { sums } else { self.splat_int(0) }
+    fn or(self, a: I32x16, b: I32x16) -> I32x16 {
+        I32x16(avx512!(_mm512_or_si512(a.0, b.0)))
     }
 
     #[inline(always)]
@@ -151,11 +152,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn dot_close(self, sums: I32x16, series: I32x16) -> I32x16 {
+    fn dot_close(self, series: I32x16) -> I32x16 {
         if VNNI {
             return series;
         }
-        I32x16(avx512!(_mm512_add_epi32(sums.0, _mm512_madd_epi16(series.0, _mm512_set1_epi16(1)))))
+        I32x16(avx512!(_mm512_madd_epi16(series.0, _mm512_set1_epi16(1))))
     }
 
     #[inline(always)]
@@ -172,7 +173,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         let signed_inputs =
             avx512!(_mm512_mask_sub_epi8(inputs.0, negative, _mm512_setzero_si512(), inputs.0));
         let pairs = avx512!(_mm512_maddubs_epi16(_mm512_abs_epi8(weights.0), signed_inputs));
-        let sums = self.dot_close(sums, I32x16(pairs));
+        let sums = self.add_ints(sums, self.dot_close(I32x16(pairs)));
         I32x16(avx512!(pinned(sums.0)))
     }
 }

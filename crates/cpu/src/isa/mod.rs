@@ -145,6 +145,8 @@ pub(crate) trait Simd: Copy {
     const TILES: Tiles;
     /// What [`Simd::dot_signed`] adds to each weight, where the instruction wants them unsigned.
     const SIGNED_OFFSET: i32;
+    /// Whether [`Simd::dot`] sums in 16 bits, for want of an instruction.
+    const SHORT_SUMS: bool = false;
 
     /// Calls `kernel` in a function of its own that is compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -161,21 +163,16 @@ pub(crate) trait Simd: Copy {
     fn to_floats(self, ints: Self::Ints) -> Self::Floats;
     /// In each byte, moves the `len` bits at `from` to `to` and clears the rest.
     fn bit_field(self, bytes: Self::Ints, from: u32, len: u32, to: u32) -> Self::Ints;
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
 
-    /// Opens a series of [`Simd::dot`] that will be added to `sums`.
-    ///
-    /// Without a dot instruction a series runs in pairs of 16-bit sums, so it must be short
-    /// enough that they cannot overflow.
-    #[inline(always)]
-    fn dot_open(self, sums: Self::Ints) -> Self::Ints {
-        sums
-    }
-    /// Adds to each lane the dot product of its four `codes` (0 to 63) and four signed `inputs`.
+    /// Adds to each lane the dot product of its four `codes` (0 to 63) and four signed `inputs`. With
+    /// [`Simd::SHORT_SUMS`], a lane of `series` is two 16-bit sums that wrap: the low one takes the first
+    /// two products, and the high one the last two.
     fn dot(self, series: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
-    /// The `sums` that the series was opened with, plus the series.
+    /// Each lane's whole sum, after a series of [`Simd::dot`].
     #[inline(always)]
-    fn dot_close(self, _sums: Self::Ints, series: Self::Ints) -> Self::Ints {
+    fn dot_close(self, series: Self::Ints) -> Self::Ints {
         series
     }
     /// Adds to each lane the dot product of its four signed `weights`, each plus

@@ -150,6 +150,11 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
+    fn add_ints(self, a: I32x16, b: I32x16) -> I32x16 {
+        I32x16(each!(i => vaddq_s32(a.0[i], b.0[i])))
+    }
+
+    #[inline(always)]
     fn or(self, a: I32x16, b: I32x16) -> I32x16 {
         I32x16(each!(i => vorrq_s32(a.0[i], b.0[i])))
     }

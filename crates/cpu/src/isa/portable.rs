@@ -101,6 +101,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        each!(i => a[i].wrapping_add(b[i]))
+    }
+
+    #[inline(always)]
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
         each!(i => a[i] | b[i])
     }

@@ -26,7 +26,7 @@ pub(super) struct InputRun {
     scale: f32,
     /// The sum of the rounded inputs, which multiplies a minimum.
     total: f32,
-    /// Where each group's integer sum starts: `−zero · Σ bytes`, so that codes can stay unsigned.
+    /// Each group's [`start`], which lets codes stay unsigned.
     starts: [i32; 2],
 }
 
@@ -41,14 +41,34 @@ impl InputRun {
         let low = low * inverse + s.splat(ROUNDER) - s.splat(ROUNDER);
         let high = high * inverse + s.splat(ROUNDER) - s.splat(ROUNDER);
         let (scale, sum) = (largest * (1.0 / 127.0), (low + high).sum());
-        let zero = if layout.bits == 8 { S::SIGNED_OFFSET } else { layout.zero() } as f32;
-        let first_sum = if layout.groups() == 2 { low.sum() } else { sum };
-        Self {
-            quads: bytemuck::cast([low.to_i8(), high.to_i8()]),
-            scale,
-            total: scale * sum,
-            starts: [(-zero * first_sum) as i32, (-zero * (sum - first_sum)) as i32],
-        }
+        let starts = if layout.groups() == 2 {
+            let first_sum = low.sum();
+            [start(s, low, first_sum, layout), start(s, high, sum - first_sum, layout)]
+        } else {
+            [start(s, low + high, sum, layout), 0]
+        };
+        Self { quads: bytemuck::cast([low.to_i8(), high.to_i8()]), scale, total: scale * sum, starts }
+    }
+}
+
+/// Where the sum of a group starts: `−zero` times the `sum` of its rounded `values`.
+///
+/// A [short sum](Simd::SHORT_SUMS) may wrap on its way, but must end within 16 bits. It does if each
+/// starts from its own inputs' part, which centres its codes: 16 products of five bits, or 8 of six, reach
+/// 32,512. Four bits leave room for the low sum to take the whole start, which is quicker to find.
+#[inline(always)]
+fn start<S: Simd>(s: S, values: S::Floats, sum: f32, layout: Codes) -> i32 {
+    const FIRST_PAIRS: [f32; LANES] = [1., 1., 0., 0., 1., 1., 0., 0., 1., 1., 0., 0., 1., 1., 0., 0.];
+    let zero = if layout.bits == 8 { S::SIGNED_OFFSET } else { layout.zero() } as f32;
+    // Quicker than a cast, which saturates.
+    let part = |sum: f32| (ROUNDER - zero * sum).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    if !S::SHORT_SUMS || layout.bits == 8 || layout.min {
+        part(sum)
+    } else if layout.bits == 4 {
+        part(sum) & 0xffff
+    } else {
+        let first_pairs = (values * s.load(&FIRST_PAIRS)).sum();
+        (part(sum - first_pairs) << 16) | (part(first_pairs) & 0xffff)
     }
 }
 
@@ -188,8 +208,9 @@ fn multiply_halves<S: Simd, W: Run, const H: usize, const T: usize>(
     sums: &mut [Sums; T],
 ) {
     let group_quads = const { QUADS / W::LAYOUT.groups() };
-    // The longest series whose 16-bit sums, of two products a quad, cannot overflow.
-    let series_quads = const { if W::LAYOUT.bits == 8 { QUADS } else { 128 >> W::LAYOUT.bits } };
+    // Codes with a minimum have no `start` to centre them, so five bits would overflow a short sum.
+    let is_halved = const { S::SHORT_SUMS && W::LAYOUT.min && W::LAYOUT.bits == 5 };
+    let series_quads = if is_halved { group_quads / 2 } else { group_quads };
     macro_rules! each {
         ($token:ident, $h:ident => $body:expr) => {
             for $token in 0..T {
@@ -206,19 +227,18 @@ fn multiply_halves<S: Simd, W: Run, const H: usize, const T: usize>(
         for h in 0..H {
             codes[h] = run.codes(s, quad, first_half + h);
         }
-        if quad.is_multiple_of(group_quads) {
-            each!(t, h => whole[t][h] = s.splat_int(if W::LAYOUT.min { 0 } else { inputs[t][index].starts[group] }));
+        if quad.is_multiple_of(series_quads) {
+            each!(t, h => series[t][h] = s.splat_int(if W::LAYOUT.min { 0 } else { inputs[t][index].starts[group] }));
         }
-        if W::LAYOUT.bits == 8 {
-            each!(t, h => whole[t][h] = s.dot_signed(whole[t][h], codes[h], s.splat_int(inputs[t][index].quads[quad])));
-        } else {
-            if quad.is_multiple_of(series_quads) {
-                each!(t, h => series[t][h] = s.dot_open(whole[t][h]));
-            }
-            each!(t, h => series[t][h] = s.dot(series[t][h], codes[h], s.splat_int(inputs[t][index].quads[quad])));
-            if (quad + 1).is_multiple_of(series_quads) {
-                each!(t, h => whole[t][h] = s.dot_close(whole[t][h], series[t][h]));
-            }
+        each!(t, h => {
+            let (sum, x) = (series[t][h], s.splat_int(inputs[t][index].quads[quad]));
+            series[t][h] = if W::LAYOUT.bits == 8 { s.dot_signed(sum, codes[h], x) } else { s.dot(sum, codes[h], x) }
+        });
+        if (quad + 1).is_multiple_of(series_quads) {
+            each!(t, h => {
+                let closed = if W::LAYOUT.bits == 8 { series[t][h] } else { s.dot_close(series[t][h]) };
+                whole[t][h] = if quad % group_quads < series_quads { closed } else { s.add_ints(whole[t][h], closed) }
+            });
         }
         if (quad + 1).is_multiple_of(group_quads) {
             let mut factors = [[s.zero(); 2]; H];
