@@ -80,12 +80,10 @@ pub fn read_run(dtype: DType, row: &[u8], index: usize) -> Run {
         }
         DType::Q4_K | DType::Q5_K => {
             // d, dmin, 12 bytes of sub-scales, [32 bytes of fifth bits,] 128 bytes of nibbles.
-            let low = &block[block.len() - 128 + part / 2 * RUN..][..RUN];
-            let mut codes: [u8; RUN] = std::array::from_fn(|i| (low[i] >> (part % 2 * 4)) & 15);
+            let mut codes = [0; RUN];
+            add_bits(&mut codes, &block[block.len() - 128 + part / 2 * RUN..], part % 2 * 4, 4, 0);
             if dtype == DType::Q5_K {
-                for (code, high) in codes.iter_mut().zip(&block[16..48]) {
-                    *code |= ((high >> part) & 1) << 4;
-                }
+                add_bits(&mut codes, &block[16..], part, 1, 4);
             }
             let (sub_scale, sub_min) = six_bit_pair(&block[4..16], part);
             Run { sub_scales: [sub_scale; 2], sub_min: -sub_min, ..plain(codes, 0, half_at(2)) }
@@ -93,15 +91,24 @@ pub fn read_run(dtype: DType, row: &[u8], index: usize) -> Run {
         DType::Q6_K => {
             // 128 bytes of nibbles, 64 of bit pairs, 16 sub-scales, d; in two halves of 128 values.
             let (half, quarter) = (part / 4, part % 4);
-            let low = &block[half * 64 + quarter % 2 * RUN..][..RUN];
-            let high = &block[128 + half * RUN..][..RUN];
-            let codes = std::array::from_fn(|i| {
-                ((low[i] >> (quarter / 2 * 4)) & 15) | (((high[i] >> (quarter * 2)) & 3) << 4)
-            });
+            let mut codes = [0; RUN];
+            add_bits(&mut codes, &block[half * 64 + quarter % 2 * RUN..], quarter / 2 * 4, 4, 0);
+            add_bits(&mut codes, &block[128 + half * RUN..], quarter * 2, 2, 4);
             let sub_scales = [block[192 + part * 2] as i8, block[193 + part * 2] as i8];
             Run { scale: Scale::Half(half_at(208)), sub_scales, ..plain(codes, 32, f16::ZERO) }
         }
         DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} has no runs"),
+    }
+}
+
+const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+
+/// Moves the `len` bits at `from` in each of `bytes` to bit `to` of its code, eight bytes at a time.
+#[inline(always)]
+fn add_bits(codes: &mut [u8; RUN], bytes: &[u8], from: usize, len: usize, to: usize) {
+    for (codes, bytes) in codes.as_chunks_mut().0.iter_mut().zip(bytes[..RUN].as_chunks().0) {
+        let bits = (u64::from_le_bytes(*bytes) >> from) & (EACH_BYTE * ((1 << len) - 1));
+        *codes = (u64::from_le_bytes(*codes) | (bits << to)).to_le_bytes();
     }
 }
 
@@ -118,7 +125,6 @@ fn nibbles(bytes: &[u8]) -> [u8; RUN] {
 /// A `u32` whose bit `j` is the fifth bit of value `j`, then the nibbles.
 #[inline(always)]
 fn five_bit_codes(bytes: &[u8]) -> [u8; RUN] {
-    const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
     let mut codes = nibbles(&bytes[4..]);
     for (eight, &bits) in codes.as_chunks_mut::<8>().0.iter_mut().zip(&bytes[..4]) {
         // Byte j keeps bit j; adding 127 carries any set bit up to bit 7.
