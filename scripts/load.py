@@ -112,8 +112,7 @@ async def run_round(url: str, requests: list[dict[str, object]]) -> dict[str, fl
     """Answers are parsed after the round, to take little from a server on this machine."""
     answers = await asyncio.gather(*(stream(url, request) for request in requests))
     streams = [
-        parsed(*answer, request["max_tokens"])
-        for answer, request in zip(answers, requests, strict=True)
+        parsed(*answer, request["max_tokens"]) for answer, request in zip(answers, requests, strict=True)
     ]
     seconds = max(s.ended for s in streams) - min(s.sent for s in streams)
     waits = [1000 * (s.first_token - s.sent) for s in streams]

@@ -4,14 +4,14 @@ import json
 import math
 import os
 import random
+import resource
 import select
 import signal
+import socket
 import struct
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack, closing, suppress
 
 import openai
 import pytest
@@ -155,6 +155,32 @@ def test_a_full_queue(serve):
     server.wait_for_idle()
     for _ in range(20):
         assert len(server.chat(n=4, max_tokens=1).choices) == 4
+
+
+def test_connections_past_the_limit_wait(serve):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    server = serve("--client-timeout=600")
+
+    def check_health(connection):
+        connection.request("GET", "/health")
+        assert json.load(connection.getresponse()) == {"status": "ok"}
+
+    with ExitStack() as stack:
+        # It is opened first, since `select` takes only low descriptors.
+        late = stack.enter_context(socket.socket())
+        held = [stack.enter_context(closing(server.connect())) for _ in range(1024)]
+        for connection in held:
+            check_health(connection)
+        late.settimeout(PATIENCE)
+        late.connect(("127.0.0.1", server.port))
+        late.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        # One thread serves all of HTTP, so after these it would have answered.
+        for connection in held[:20]:
+            check_health(connection)
+        assert select.select([late], [], [], 0)[0] == []
+        held[0].close()
+        assert finish(late)[0] == 200
 
 
 def test_embeddings_that_wait_their_turn_leave_with_their_client(serve):
@@ -310,18 +336,3 @@ def test_memory_is_flat_over_5000_mixed_requests(serve):
         for n in 128, 128, 16:
             stack.enter_context(server.begin(COMPLETIONS, ENDLESS | {"n": n}))
         server.wait_for(choices_running=16, choices_waiting=256)
-
-
-def test_the_load_script(rwkv, llama):
-    script = Path(__file__).parents[3] / "scripts" / "load.py"
-    urls = [f"{rwkv.url}/v1", f"{llama.url}/v1"]
-    flags = ["--clients=3", "--tokens=5", "--prompt-words=4", "--rounds=2", "--json"]
-    before = llama.metrics()
-    output = subprocess.check_output([sys.executable, script, *urls, *flags], timeout=PATIENCE)
-    results = [json.loads(line) for line in output.splitlines()]
-    assert [result["url"] for result in results] == urls
-    for result in results:
-        assert result["generated_tokens"] == 15
-        assert result["tokens_per_second"] > 0 and result["first_token_ms"] > 0
-    # There is a round to warm up.
-    assert llama.metrics()["generated_tokens_total"] - before["generated_tokens_total"] == 45

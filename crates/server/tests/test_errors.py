@@ -204,6 +204,11 @@ def test_unknown_routes_and_methods(rwkv):
     error_of(rwkv.call("/health", b"{}"), 405)
 
 
+def test_headers_past_their_limit(rwkv):
+    assert rwkv.call("/health", headers={"Cookie": "a" * 60_000}).status == 200
+    assert rwkv.call("/health", headers={"Cookie": "a" * 66_000}).status == 431
+
+
 def test_damaged_requests_never_give_a_500(either):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     messages = [

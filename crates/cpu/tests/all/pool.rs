@@ -39,6 +39,23 @@ fn every_task_runs_once_whatever_the_threads() {
     }
 }
 
+#[test]
+fn each_item_is_visited_once_and_each_workspace_stays_with_one_thread() {
+    for threads in [1, 2, 5] {
+        let (mut pool, mut workspaces) = (Pool::new(threads), vec![(None, 0); threads]);
+        for count in 0..40 {
+            let mut items = vec![0; count];
+            pool.for_each(&mut items, &mut workspaces, |visits, (owner, tasks)| {
+                assert_eq!(*owner.get_or_insert(thread::current().id()), thread::current().id());
+                thread::yield_now();
+                (*visits, *tasks) = (*visits + 1, *tasks + 1);
+            });
+            assert_eq!(items, vec![1; count]);
+        }
+        assert_eq!(workspaces.iter().map(|(_, tasks)| tasks).sum::<usize>(), 39 * 40 / 2);
+    }
+}
+
 /// Runs a job whose tasks each wait for all the others, so that every thread has exactly one.
 fn on_every_thread(pool: &mut Pool, then: impl Fn() + Sync) {
     let (threads, arrived, changed) = (pool.threads(), Mutex::new(0), Condvar::new());
