@@ -19,7 +19,7 @@ use crate::{
         PANEL, Sums, Upcoming,
         float::{self, Column, Element, F16, F32},
     },
-    memory::{Line, Shared},
+    memory::Line,
 };
 
 /// The most queries in a task. They share one pass over a head's keys and values.
@@ -114,10 +114,9 @@ pub(crate) fn attention(
     for segment in segments.iter() {
         assert_eq!(std::mem::replace(&mut next_row, segment.rows.end), segment.rows.start);
     }
-    let (count, shared) = (segments.len(), Shared::new(segments));
-    cpu.pool.run(count, |index| {
-        // SAFETY: each segment is in one task.
-        let segment = &mut unsafe { shared.part(index..index + 1) }[0];
+    // A vector of `()` allocates nothing.
+    let mut no_workspaces = vec![(); cpu.pool.threads()];
+    cpu.pool.for_each(segments, &mut no_workspaces, |segment, ()| {
         dispatch!(isa, |s| if shape.exact {
             append::<_, F32>(s, segment, &op)
         } else {
