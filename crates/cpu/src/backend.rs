@@ -8,7 +8,7 @@ use redpoll_core::backend::{
 use crate::{
     Buffer, Cache, Isa, Matrix, Pool, Recurrent, attention, matmul,
     memory::{Arena, Line, Shared},
-    norm, wkv,
+    norm, os, wkv,
 };
 
 /// Values that one task of a simple row-by-row operator handles, at least.
@@ -20,6 +20,8 @@ const COPY_VALUES: usize = 1 << 15;
 pub struct Cpu {
     pub(crate) isa: Isa,
     pub(crate) pool: Pool,
+    /// How many of the pool's threads can run at once.
+    pub(crate) running_threads: usize,
     arena: Arena,
     pub(crate) inputs: Vec<Line>,
     pub(crate) memories: wkv::Memories<'static>,
@@ -34,6 +36,7 @@ impl Cpu {
         Self {
             isa,
             pool: Pool::new(threads),
+            running_threads: threads.clamp(1, os::parallelism()),
             arena: Arena::default(),
             inputs: Vec::new(),
             memories: Vec::new(),

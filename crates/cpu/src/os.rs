@@ -9,8 +9,12 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// The physical cores that this process may use, within its affinity mask and CPU quota.
 pub fn default_threads() -> usize {
-    let allowed = thread::available_parallelism().map_or(1, usize::from);
-    allowed.min(num_cpus::get_physical()).max(1)
+    parallelism().min(num_cpus::get_physical()).max(1)
+}
+
+/// The most threads of this process that can run at once.
+pub(crate) fn parallelism() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// Maps zeroed memory, on huge pages where the system offers them: decoding streams through all

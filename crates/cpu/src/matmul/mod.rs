@@ -80,7 +80,7 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
             });
         let is_shaped = |buffer: &Buffer| (buffer.rows(), buffer.width()) == (input.rows, matrix.rows);
         assert!((!linear.accumulate || is_shaped(linear.output)) && linear.gate.is_none_or(is_shaped));
-        let places = Places::new(matrix, &input, cpu.pool.threads());
+        let places = Places::new(matrix, &input, cpu.running_threads);
         let places_per_task = TASK_LINES.div_ceil(places.most_lines() * input.rows.max(1));
         let first_task = tasks;
         tasks += places.count.div_ceil(places_per_task);

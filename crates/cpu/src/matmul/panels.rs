@@ -11,7 +11,7 @@ use crate::memory::Line;
 
 /// More tokens than this wait for arithmetic, not for memory, and gain nothing from streams.
 const STREAMED_TOKENS: usize = 8;
-/// More threads than this are enough streams as they are, and need the smaller tasks.
+/// More running threads than this are enough streams as they are, and need the smaller tasks.
 const STREAMED_THREADS: usize = 4;
 /// The fewest panels of a stream for each thread. Shorter streams leave the threads' work uneven.
 const SHORTEST_STREAM: usize = 2;
