@@ -1,13 +1,58 @@
 //! `redpoll run --batch`: a line of JSON out for each line in, in the same order.
 
-use std::collections::{HashMap, VecDeque};
+mod results;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    path::Path,
+};
 
 use anyhow::{Context, Result, anyhow, bail};
 use redpoll::{Event, GenerateOptions, Message, Model, Prompt, Request, Role, Scheduler, internal};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::{input, output, progress, sampling::SamplingArgs, text::PromptArgs};
+use self::results::{Key, ResultsFile};
+use crate::{input::Input, output, progress, sampling::SamplingArgs, text::PromptArgs};
+
+/// A line of the input that is not blank.
+pub struct Line<'a> {
+    number: usize,
+    text: Result<&'a str>,
+}
+
+pub fn lines(input: &Input) -> Result<Vec<Line<'_>>> {
+    if input.text().is_ok_and(|text| serde_json::from_str::<Vec<Value>>(text).is_ok()) {
+        bail!("the batch is a JSON array, not JSON Lines; convert it with `jq -c '.[]'`");
+    }
+    let lines = input.lines().filter(|(_, text)| !text.as_ref().is_ok_and(|text| text.trim().is_empty()));
+    Ok(lines.map(|(number, text)| Line { number, text }).collect())
+}
+
+pub fn open_results(path: &Path, resume: bool, lines: &[Line]) -> Result<ResultsFile> {
+    ResultsFile::open(path, resume, lines.iter().map(Line::key))
+}
+
+impl Line<'_> {
+    /// Those that are not null.
+    fn fields(&self) -> Result<Map<String, Value>> {
+        let text = self.text.as_ref().map_err(|error| anyhow!("{error}"))?;
+        let value = serde_json::from_str(text).map_err(|error| {
+            anyhow!("not a whole JSON value on one line: {}", error.to_string().replace("line 1 ", ""))
+        })?;
+        let mut fields = match value {
+            Value::Object(fields) => fields,
+            Value::String(_) => Map::from_iter([("prompt".into(), value)]),
+            _ => bail!("expected a string or an object, one on each line"),
+        };
+        fields.retain(|_, value| !value.is_null());
+        Ok(fields)
+    }
+
+    fn key(&self) -> Key {
+        Key { line: self.number, id: self.fields().ok().and_then(|mut fields| fields.remove("id")) }
+    }
+}
 
 /// What the command line says for every line.
 pub struct Batch<'a> {
@@ -17,70 +62,62 @@ pub struct Batch<'a> {
     pub base: GenerateOptions,
 }
 
-/// A line whose result has not been printed.
-struct Pending {
-    line: usize,
-    id: Option<Value>,
-    result: Option<Result<Value>>,
-}
-
 impl Batch<'_> {
-    /// Runs `parallel` lines at a time. Fails at the end if any line did.
-    pub fn run(&self, file: &[u8], mut scheduler: Scheduler, parallel: usize) -> Result<()> {
-        if file.trim_ascii_start().starts_with(b"[") && serde_json::from_slice::<Vec<Value>>(file).is_ok() {
-            bail!("the batch is a JSON array, not JSON Lines; convert it with `jq -c '.[]'`");
+    /// Runs `parallel` lines at a time, after those that `file` already has. Fails at the end if any line did.
+    pub fn run(
+        &self,
+        lines: &[Line],
+        mut file: Option<ResultsFile>,
+        mut scheduler: Scheduler,
+        parallel: usize,
+    ) -> Result<()> {
+        let mut written = file.as_ref().map(|file| file.kept).unwrap_or_default();
+        if written.rows > 0 {
+            output::note(format!("Going on after {} of {} lines.", written.rows, lines.len()));
         }
-        let lines: Vec<_> = input::lines(file).filter(|(_, line)| !line.trim_ascii().is_empty()).collect();
-        let bar = progress::bar(lines.len() as u64, "{pos}/{len}");
-        let (mut unread, mut pending) = (lines.iter(), VecDeque::new());
-        // For each running request, its place among the lines.
-        let (mut running, mut printed, mut failed) = (HashMap::new(), 0, 0);
-        while printed < lines.len() {
+        let mut progress = progress::Lines::new(written.rows, lines.len());
+        // A place for each line that has been started and not written.
+        let mut pending = VecDeque::new();
+        // For each running request, its index in `lines`.
+        let mut running = HashMap::new();
+        while written.rows < lines.len() {
+            // Rows behind a slow one are lost in a kill, so only so many may wait.
             while running.len() < parallel
-                && let Some(&(line, bytes)) = unread.next()
+                && pending.len() < 64 * parallel
+                && let Some(line) = lines.get(written.rows + pending.len())
             {
-                let mut entry = Pending { line, id: None, result: None };
-                match self.request(bytes, &mut entry.id) {
-                    Ok(request) => drop(running.insert(scheduler.submit(request), printed + pending.len())),
-                    Err(error) => entry.result = Some(Err(error)),
+                match self.request(line) {
+                    Ok(request) => {
+                        running.insert(scheduler.submit(request), written.rows + pending.len());
+                        pending.push_back(None);
+                    }
+                    Err(error) => pending.push_back(Some(Err(error))),
                 }
-                pending.push_back(entry);
             }
             scheduler.step(|id, event| {
                 if let Event::Finished(result) = event
-                    && let Some(place) = running.remove(&id)
+                    && let Some(index) = running.remove(&id)
                 {
                     let result = result.map(|completion| internal::json::completion(&completion));
-                    pending[place - printed].result = Some(result.map_err(Into::into));
+                    pending[index - written.rows] = Some(result.map_err(Into::into));
                 }
             });
-            while let Some(Pending { line, id, result: Some(result) }) =
-                pending.pop_front_if(|entry| entry.result.is_some())
-            {
-                failed += usize::from(result.is_err());
-                bar.suspend(|| print(line, id, result))?;
-                printed += 1;
+            while let Some(Some(result)) = pending.pop_front_if(|result| result.is_some()) {
+                written.failed += usize::from(result.is_err());
+                progress.bar.suspend(|| write_row(&lines[written.rows], result, file.as_mut()))?;
+                written.rows += 1;
             }
-            bar.set_position((printed + pending.len() - running.len()) as u64);
+            progress.set(written.rows + pending.len() - running.len());
         }
-        if failed > 0 {
-            bail!("{failed} of {} lines failed", lines.len());
+        if written.failed > 0 {
+            bail!("{} of {} lines failed", written.failed, lines.len());
         }
         Ok(())
     }
 
-    /// Sets `id` even if the rest of the line is wrong.
-    fn request(&self, line: &[u8], id: &mut Option<Value>) -> Result<Request> {
-        let value = serde_json::from_str(input::text(line)?).map_err(|error| {
-            anyhow!("not a whole JSON value on one line: {}", error.to_string().replace("line 1 ", ""))
-        })?;
-        let mut fields = match value {
-            Value::Object(fields) => fields,
-            Value::String(_) => Map::from_iter([("prompt".into(), value)]),
-            _ => bail!("expected a string or an object, one on each line"),
-        };
-        fields.retain(|_, value| !value.is_null());
-        *id = fields.shift_remove("id");
+    fn request(&self, line: &Line) -> Result<Request> {
+        let mut fields = line.fields()?;
+        fields.shift_remove("id");
         let prompt = match (fields.shift_remove("prompt"), fields.shift_remove("messages")) {
             (Some(Value::String(text)), None) => self.text.prompt(&text)?,
             (Some(ids), None) => {
@@ -115,15 +152,19 @@ fn whole(value: &Value) -> Value {
     value.as_f64().filter(is_whole).map_or_else(|| value.clone(), |number| json!(number as i64))
 }
 
-fn print(line: usize, id: Option<Value>, result: Result<Value>) -> Result<()> {
-    let mut fields = Map::from_iter([("line".into(), json!(line))]);
-    fields.extend(id.map(|id| ("id".into(), id)));
+fn write_row(line: &Line, result: Result<Value>, file: Option<&mut ResultsFile>) -> Result<()> {
+    let Key { line, id } = line.key();
+    let mut row = Map::from_iter([("line".into(), json!(line))]);
+    row.extend(id.map(|id| ("id".into(), id)));
     match result {
-        Ok(mut value) => fields.append(value.as_object_mut().expect("a completion is an object")),
+        Ok(mut value) => row.append(value.as_object_mut().expect("a completion is an object")),
         Err(error) => {
             output::note(format!("line {line}: {error:#}"));
-            fields.insert("error".into(), json!(format!("{error:#}")));
+            row.insert("error".into(), json!(format!("{error:#}")));
         }
     }
-    Ok(output::print_json(&fields.into())?)
+    match file {
+        Some(file) => file.append(&row.into()),
+        None => Ok(output::print_json(&row.into())?),
+    }
 }

@@ -1,5 +1,7 @@
 //! `redpoll chat`.
 
+mod editor;
+
 use std::{
     env,
     io::{self, BufRead, IsTerminal, Write},
@@ -7,26 +9,32 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use anyhow::{Context, Result, bail};
-use redpoll::{Conversation, FinishReason, GenerateOptions, Message, Model, Request, Scheduler};
-use rustyline::{Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers, error::ReadlineError};
+use anyhow::{Context, Result, bail, ensure};
+use redpoll::{Conversation, FinishReason, GenerateOptions, Message, Model, Request, Role, Scheduler};
+use rustyline::error::ReadlineError;
+use serde::Deserialize;
+use serde_json::{Map, Value};
 
+use self::editor::Editor;
 use crate::{
     cache::CacheArgs,
-    input,
+    input::Input,
     model::ModelArgs,
     output::{self, note},
     sampling::SamplingArgs,
     text::PromptArgs,
 };
 
-const HELP: &str = r#"/reset       forget every turn
-/retry       answer the last turn again
-/undo        forget the last turn and its answer
-/save FILE   save the conversation
-/load FILE   go on from a saved conversation
-/help        show this
-/exit        leave; so does Ctrl-D
+const HELP: &str = r#"/set NAME VALUE  change an option, such as temperature; without VALUE, undo that
+/set             show the changes
+/system TEXT     replace the system message; without TEXT, show it
+/reset           forget every turn
+/retry           answer the last turn again
+/undo            forget the last turn and its answer
+/save FILE       save the conversation
+/load FILE       go on from a saved conversation
+/help            show this
+/bye             leave; so do /exit and Ctrl-D
 
 Ctrl-C stops an answer. For several lines, press Alt-Enter, end a line with \, or put them
 between lines of """. To start a message with /, type it twice."#;
@@ -52,7 +60,8 @@ struct Session<'a> {
     model: Model,
     scheduler: Scheduler,
     conversation: Conversation,
-    options: GenerateOptions,
+    /// What `/set` has put over the command line's options.
+    changes: Map<String, Value>,
     /// Added to the seed, or a retry would only repeat the answer.
     retries: u64,
     has_left: bool,
@@ -61,9 +70,6 @@ struct Session<'a> {
 impl Chat {
     pub fn run(mut self) -> Result<()> {
         let model = self.text.load(&self.model)?;
-        let options = SamplingArgs::combine(&[&self.sampling], |text| self.text.wrap(text))?;
-        // A bad option should not wait for the first message.
-        Request::new(&model, self.text.wrap("?"), &options)?;
         let mut session = Session {
             args: &self,
             scheduler: self.cache.scheduler(&model, self.model.threads, false)?,
@@ -73,26 +79,24 @@ impl Chat {
                 Conversation::new(&model, self.text.opening())
             },
             model,
-            options,
+            changes: Map::new(),
             retries: 0,
             has_left: false,
         };
+        // A bad option should not wait for the first message.
+        session.check(&session.changes)?;
         if io::stdin().is_terminal() { session.converse() } else { session.answer_lines() }
     }
 }
 
 impl Session<'_> {
     fn converse(&mut self) -> Result<()> {
-        // Prompts and echo go to the terminal even when the answers are piped elsewhere.
-        let config = Config::builder().behavior(rustyline::Behavior::PreferTerm).build();
-        let mut editor = DefaultEditor::with_config(config)?;
-        editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
+        let mut editor = Editor::new()?;
         ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
         note("Type /help for commands, and Ctrl-D to leave.");
         while !self.has_left {
-            match read_message(&mut editor) {
+            match editor.read_message() {
                 Ok(text) => {
-                    editor.add_history_entry(&text)?;
                     self.take(Ok(&text), "error")?;
                     note("");
                 }
@@ -106,16 +110,18 @@ impl Session<'_> {
 
     fn answer_lines(&mut self) -> Result<()> {
         let mut failed = 0;
-        for (number, line) in (1..).zip(io::stdin().lock().split(b'\n')) {
-            let line = line.context("cannot read stdin")?;
-            if number == 1 && matches!(line[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-                bail!("the input is UTF-16; save it as UTF-8");
-            }
-            let text =
-                input::text(&line).map(|text| text.trim_start_matches('\u{feff}').trim_end_matches('\r'));
-            failed += usize::from(!self.take(text, &format!("line {number}"))?);
-            if self.has_left {
-                break;
+        let mut number = 0;
+        let mut stdin = io::stdin().lock();
+        let mut bytes = Vec::new();
+        while !self.has_left && stdin.read_until(b'\n', &mut bytes).context("cannot read stdin")? > 0 {
+            let input = Input::decode(&bytes);
+            bytes.clear();
+            ensure!(input.encoding == encoding_rs::UTF_8, "the input is UTF-16; save it as UTF-8");
+            for (_, line) in input.lines() {
+                number += 1;
+                if !self.has_left && !self.take(line, &format!("line {number}"))? {
+                    failed += 1;
+                }
             }
         }
         if failed > 0 {
@@ -145,6 +151,16 @@ impl Session<'_> {
                 let text = line.strip_prefix('/').filter(|rest| rest.starts_with('/')).unwrap_or(line);
                 self.say(self.conversation.clone(), self.args.text.filled(text))?;
             }
+            (Some("set"), "") if self.changes.is_empty() => note("No option has been changed."),
+            (Some("set"), "") => {
+                self.changes.iter().for_each(|(name, value)| note(format!("{name} {value}")))
+            }
+            (Some("set"), change) => self.set(change)?,
+            (Some("system"), "") => match self.conversation.messages().first() {
+                Some(first) if first.role == Role::System => first.content.lines().for_each(note),
+                _ => note("There is no system message."),
+            },
+            (Some("system"), text) => self.replace_system_message(text)?,
             (Some("reset"), "") => {
                 self.conversation.reset();
                 note("The conversation is new.");
@@ -169,16 +185,61 @@ impl Session<'_> {
                 note(format!("Loaded {} messages.", self.conversation.messages().len()));
             }
             (Some("help"), "") => HELP.lines().for_each(note),
-            (Some("exit" | "quit"), "") => self.has_left = true,
+            (Some("bye" | "exit" | "quit"), "") => self.has_left = true,
             _ => bail!("{:?} is not a command; /help lists them", line.trim()),
         }
         Ok(())
     }
 
+    /// Takes `NAME VALUE`, where VALUE is JSON or else plain text. A change that cannot work is not made.
+    fn set(&mut self, change: &str) -> Result<()> {
+        // Ollama's users write this word first.
+        let change = change.strip_prefix("parameter ").unwrap_or(change).trim_start();
+        let (name, text) = change.split_once([' ', '=']).unwrap_or((change, ""));
+        let name = name.trim_start_matches('-').replace('-', "_");
+        let value = match text.trim() {
+            "" => Value::Null,
+            "on" => true.into(),
+            "off" => false.into(),
+            text => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
+        };
+        let mut changes = self.changes.clone();
+        changes.insert(name, value);
+        self.check(&changes)?;
+        changes.retain(|_, value| !value.is_null());
+        self.changes = changes;
+        Ok(())
+    }
+
+    fn options(&self, changes: &Map<String, Value>) -> Result<GenerateOptions> {
+        let changed = SamplingArgs::deserialize(changes)?;
+        let options =
+            SamplingArgs::combine(&[&self.args.sampling, &changed], |text| self.args.text.wrap(text))?;
+        let seed = changed.seed.or(self.args.sampling.seed);
+        Ok(options.seed(seed.map(|seed| seed.wrapping_add(self.retries))))
+    }
+
+    fn check(&self, changes: &Map<String, Value>) -> Result<()> {
+        Request::new(&self.model, self.args.text.wrap("?"), &self.options(changes)?)?;
+        Ok(())
+    }
+
+    /// Keeps the turns. `""` removes the message.
+    fn replace_system_message(&mut self, text: &str) -> Result<()> {
+        ensure!(!self.conversation.is_raw(), "raw text has no system message");
+        let text = unquoted(text);
+        let mut replaced = Conversation::new(&self.model, (!text.is_empty()).then(|| Message::system(text)));
+        for turn in self.conversation.messages().iter().skip_while(|message| message.role == Role::System) {
+            replaced.push(turn.clone());
+        }
+        self.conversation = replaced;
+        Ok(())
+    }
+
     /// Makes `conversation` the current one if it gets an answer.
     fn say(&mut self, mut conversation: Conversation, text: String) -> Result<()> {
-        let seed = self.args.sampling.seed.map(|seed| seed.wrapping_add(self.retries));
-        let (options, dropped) = (self.options.clone().seed(seed), conversation.dropped_turns());
+        let options = self.options(&self.changes)?;
+        let dropped = conversation.dropped_turns();
         conversation.push(Message::user(text));
         let request = conversation.request(&options)?;
         match conversation.dropped_turns() - dropped {
@@ -203,27 +264,13 @@ impl Session<'_> {
     }
 }
 
-/// Reads one message, which may have several lines.
-fn read_message(editor: &mut DefaultEditor) -> rustyline::Result<String> {
-    const FENCE: &str = r#"""""#;
-    let mut text = editor.readline("> ")?;
-    if let Some(first) = text.strip_prefix(FENCE) {
-        text = first.into();
-        while !text.ends_with(FENCE) {
-            text = format!("{text}\n{}", editor.readline(". ")?);
-        }
-        return Ok(text[..text.len() - FENCE.len()].trim_matches('\n').into());
-    }
-    while let Some(start) = text.strip_suffix('\\') {
-        text = format!("{start}\n{}", editor.readline(". ")?);
-    }
-    Ok(text)
+fn unquoted(text: &str) -> &str {
+    ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(text)
 }
 
 /// A path as a shell would take it: perhaps quoted, perhaps under `~`.
 fn path(text: &str) -> PathBuf {
-    let unquoted = ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
-    let path = PathBuf::from(unquoted.unwrap_or(text));
+    let path = PathBuf::from(unquoted(text));
     match (path.strip_prefix("~"), env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => path,

@@ -13,9 +13,8 @@ use std::{
 use anyhow::Result;
 use indicatif::HumanBytes;
 use redpoll::internal;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::{model::ModelArgs, output::note, progress, text::TokenizerArg};
+use crate::{model::ModelArgs, os, output::note, progress, text::TokenizerArg};
 
 /// Write a model for llama.cpp or rwkv.cpp, quantized if you like
 #[derive(clap::Args)]
@@ -36,9 +35,7 @@ impl Convert {
         let converted = internal::convert(&self.model.model, &self.output, &options, |progress| {
             // Only from here on is there a partial file to remove, so until now a signal just ends us.
             let bar = bar.get_or_insert_with(|| {
-                for signal in [SIGINT, SIGTERM] {
-                    let _ = signal_hook::flag::register(signal, interrupted.clone());
-                }
+                os::catch_requests_to_end(&interrupted);
                 progress::bar(progress.total, "{bytes}/{total_bytes}").with_message("writing")
             });
             bar.set_position(progress.written);

@@ -5,11 +5,11 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use redpoll::{Pooling, Runner};
 use serde_json::Value;
 
-use crate::{input, model::ModelArgs, output, progress, text::TokenizerArg};
+use crate::{input::Input, model::ModelArgs, output, progress, text::TokenizerArg};
 
 /// The lines whose vectors are computed, and held in memory, together.
 const GROUP: usize = 16;
@@ -43,7 +43,7 @@ impl Embed {
         if self.file.is_none() && io::stdin().is_terminal() {
             bail!("there is no text: name a file after the model, or pipe it in");
         }
-        let file = input::read(self.file.as_deref().unwrap_or("-".as_ref()))?;
+        let file = Input::read(self.file.as_deref().unwrap_or("-".as_ref()))?;
         let pooling = match self.pooling {
             PoolingArg::Mean => Pooling::Mean,
             PoolingArg::Last => Pooling::Last,
@@ -54,13 +54,13 @@ impl Embed {
         runner.model().tokenizer()?;
         runner.embed([""; 0], pooling)?;
 
-        let lines: Vec<_> = input::lines(&file).collect();
+        let lines: Vec<_> = file.lines().collect();
         let (bar, mut failed) = (progress::bar(lines.len() as u64, "{pos}/{len}"), 0);
         for group in lines.chunks(GROUP) {
             let vectors = embed(&mut runner, pooling, group).unwrap_or_else(|_| {
                 // One by one, so that a bad line costs only its own vector.
-                let alone = |line @ &(number, _): &(usize, &[u8])| {
-                    embed(&mut runner, pooling, &[*line]).unwrap_or_else(|error| {
+                let alone = |line @ (number, _): &(usize, Result<&str>)| {
+                    embed(&mut runner, pooling, std::slice::from_ref(line)).unwrap_or_else(|error| {
                         bar.suspend(|| output::note(format!("line {number}: {error}")));
                         failed += 1;
                         vec![Value::Null]
@@ -79,8 +79,11 @@ impl Embed {
 }
 
 /// A value for each line.
-fn embed(runner: &mut Runner, pooling: Pooling, lines: &[(usize, &[u8])]) -> Result<Vec<Value>> {
-    let texts = lines.iter().map(|(_, line)| input::text(line)).collect::<Result<Vec<_>>>()?;
+fn embed(runner: &mut Runner, pooling: Pooling, lines: &[(usize, Result<&str>)]) -> Result<Vec<Value>> {
+    let texts = lines
+        .iter()
+        .map(|(_, line)| line.as_ref().copied().map_err(|error| anyhow!("{error}")))
+        .collect::<Result<Vec<_>>>()?;
     let has_text = |text: &&str| !text.trim().is_empty();
     let mut vectors = runner.embed(texts.iter().copied().filter(has_text), pooling)?.into_iter();
     let value = |text| match has_text(text).then(|| vectors.next()).flatten() {

@@ -1,23 +1,27 @@
 //! `redpoll info`.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
-use redpoll::{Runner, internal};
+use redpoll::{Model, Runner, internal};
 use serde_json::{Value, json};
 
 use crate::{
-    model::{ModelArgs, gpu_use},
+    model::{LoadArgs, gpu_use},
     output,
 };
 
 /// List this machine's GPUs, and describe a model and the kernels that would run it
 #[derive(clap::Args)]
-#[command(mut_arg("model", |model| model.required(false)))]
 pub struct Info {
+    /// A file, a folder, or a name on the Hugging Face hub
+    model: Option<PathBuf>,
     #[command(flatten)]
-    model: Option<ModelArgs>,
+    load: LoadArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -29,7 +33,7 @@ type Facts = (Value, Vec<(&'static str, String)>);
 impl Info {
     pub fn run(self) -> Result<()> {
         let (mut object, mut rows) = match &self.model {
-            Some(arguments) => describe(arguments)?,
+            Some(name) => describe(name, &self.load)?,
             None => (json!({}), Vec::new()),
         };
         let adapters = internal::adapters();
@@ -45,12 +49,14 @@ impl Info {
             ("adapter", format!("{}, on {}{note}", adapter.name, adapter.api))
         }));
         rows.extend(adapters.is_empty().then(|| ("adapter", "none".into())));
-        Ok(rows.iter().try_for_each(|(name, value)| writeln!(io::stdout(), "{name:14}{value}"))?)
+        Ok(rows
+            .iter()
+            .try_for_each(|(name, value)| writeln!(io::stdout(), "{name:14}{}", output::printable(value)))?)
     }
 }
 
-fn describe(arguments: &ModelArgs) -> Result<Facts> {
-    let model = arguments.load()?;
+fn describe(name: &Path, arguments: &LoadArgs) -> Result<Facts> {
+    let model = Model::load(name, &arguments.options())?;
     let (info, threads) = (model.info(), Runner::new(&model, arguments.threads).threads());
     let mut object = internal::json::info(info);
     object["threads"] = threads.into();

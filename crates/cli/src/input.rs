@@ -6,49 +6,72 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
+use encoding_rs::{Encoding, UTF_8};
 
-/// The bytes of a file, or of stdin for `-`, without a byte-order mark. UTF-16 becomes UTF-8.
-pub fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if path == "-" {
-        io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
-    } else {
-        bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+/// A decoded file. Invalid bytes cost only the lines that hold them.
+pub struct Input {
+    text: String,
+    pub encoding: &'static Encoding,
+    /// Whether U+FFFD stands for invalid bytes.
+    is_malformed: bool,
+}
+
+impl Input {
+    /// Reads a file, or stdin for `-`.
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        if path == "-" {
+            io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
+        } else {
+            bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        Ok(Self::decode(&bytes))
     }
-    match &bytes[..] {
-        [0xef, 0xbb, 0xbf, rest @ ..] => Ok(rest.into()),
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        _ => Ok(bytes),
+
+    pub fn decode(bytes: &[u8]) -> Self {
+        let (text, encoding, is_malformed) = UTF_8.decode(bytes);
+        Self { text: text.into_owned(), encoding, is_malformed }
+    }
+
+    /// The whole text, exactly.
+    pub fn text(&self) -> Result<&str> {
+        for (number, line) in self.lines() {
+            line.with_context(|| format!("line {number}"))?;
+        }
+        Ok(&self.text)
+    }
+
+    /// The whole text, with LF for each line end, so that it is the same whichever system saved it.
+    pub fn text_with_lf(&self) -> Result<String> {
+        Ok(self.text()?.replace("\r\n", "\n").replace(self.line_end(), "\n"))
+    }
+
+    /// The lines, numbered from 1, without their ends.
+    pub fn lines(&self) -> impl Iterator<Item = (usize, Result<&str>)> {
+        let lines = self.text.split_terminator(self.line_end()).map(|line| {
+            if self.is_malformed && line.contains(char::REPLACEMENT_CHARACTER) {
+                return Err(anyhow!("the text is not {}", self.encoding.name()));
+            }
+            // Files that were joined each bring their own mark.
+            Ok(line.trim_start_matches('\u{feff}').trim_end_matches('\r'))
+        });
+        (1..).zip(lines)
+    }
+
+    /// A lone CR ends a line only in a file that has no LF.
+    fn line_end(&self) -> char {
+        if self.text.contains('\n') { '\n' } else { '\r' }
     }
 }
 
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<Vec<u8>> {
-    let (units, rest) = bytes.as_chunks();
-    match String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()) {
-        Ok(text) if rest.is_empty() => Ok(text.into()),
-        _ => bail!("the input starts as UTF-16, but is damaged"),
-    }
+/// The whole text of a file, or of stdin for `-`.
+pub fn text(path: &Path) -> Result<String> {
+    let input = Input::read(path)?;
+    Ok(input.text().with_context(|| name(path))?.into())
 }
 
-/// The lines of a file, numbered from 1, without their ends: LF or CRLF, or CR in a file with no LF.
-pub fn lines(file: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
-    let end = if file.contains(&b'\n') { b'\n' } else { b'\r' };
-    let lines = file.split_inclusive(move |&byte| byte == end).map(|line| {
-        let line = line.strip_suffix(b"\n").unwrap_or(line);
-        let line = line.strip_suffix(b"\r").unwrap_or(line);
-        // Files that were joined each bring their own mark.
-        line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)
-    });
-    (1..).zip(lines)
-}
-
-pub fn text(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes)
-        .map_err(|error| anyhow!("the text is not UTF-8 at byte {}", error.valid_up_to() + 1))
-}
-
-pub fn stdin_text() -> Result<String> {
-    Ok(text(&read("-".as_ref())?)?.into())
+/// What a message calls the file.
+pub fn name(path: &Path) -> String {
+    if path == "-" { "stdin".into() } else { path.display().to_string() }
 }

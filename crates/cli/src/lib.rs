@@ -8,7 +8,10 @@ mod convert;
 mod embed;
 mod info;
 mod input;
+#[cfg(feature = "manuals")]
+mod manuals;
 mod model;
+mod os;
 mod output;
 mod perplexity;
 mod progress;
@@ -29,7 +32,7 @@ pub use crate::progress::downloads as show_downloads;
 
 /// Runs RWKV and Llama language models.
 #[derive(Parser)]
-#[command(name = "redpoll", version)]
+#[command(name = "redpoll", bin_name = "redpoll", version)]
 enum Command {
     Run(Box<run::Run>),
     Chat(Box<chat::Chat>),
@@ -40,15 +43,25 @@ enum Command {
     Convert(convert::Convert),
     Perplexity(perplexity::Perplexity),
     Bench(bench::Bench),
+    #[cfg(feature = "manuals")]
+    Completions(manuals::Completions),
+    #[cfg(feature = "manuals")]
+    #[command(hide = true)]
+    Man(manuals::Man),
 }
 
 /// Runs the command line `args`, whose first is the program's name, and returns the exit status.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let status = match Command::try_parse_from(args) {
         Ok(command) => execute(command),
-        Err(usage) => {
-            let _ = usage.print();
-            usage.exit_code() as u8
+        // It quotes the arguments, which may hold anything, so it goes without clap's own escape sequences too.
+        Err(mistake) if mistake.use_stderr() => {
+            mistake.to_string().lines().for_each(output::note);
+            2
+        }
+        Err(help) => {
+            let _ = help.print();
+            0
         }
     };
     // Only a Rust program flushes this as it exits.
@@ -57,6 +70,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn execute(command: Command) -> u8 {
+    os::survive_file_size_limit();
     let result = match command {
         Command::Run(run) => run.run(),
         Command::Chat(chat) => chat.run(),
@@ -67,6 +81,10 @@ fn execute(command: Command) -> u8 {
         Command::Convert(convert) => convert.run(),
         Command::Perplexity(perplexity) => perplexity.run(),
         Command::Bench(bench) => bench.run(),
+        #[cfg(feature = "manuals")]
+        Command::Completions(completions) => completions.run(),
+        #[cfg(feature = "manuals")]
+        Command::Man(man) => man.run(),
     };
     match result {
         Ok(()) => 0,

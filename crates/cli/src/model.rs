@@ -1,6 +1,6 @@
 //! The arguments that name a model and say how to load it.
 
-use std::path::PathBuf;
+use std::{ops::Deref, path::PathBuf};
 
 use redpoll::{DType, LoadOptions, Model, ModelInfo, internal};
 
@@ -10,6 +10,21 @@ use crate::progress;
 pub struct ModelArgs {
     /// A file, a folder, or OWNER/REPO[/FILE] on the Hugging Face hub
     pub model: PathBuf,
+    #[command(flatten)]
+    pub load: LoadArgs,
+}
+
+/// Lets a command write `model.threads` and `model.options()`.
+impl Deref for ModelArgs {
+    type Target = LoadArgs;
+
+    fn deref(&self) -> &LoadArgs {
+        &self.load
+    }
+}
+
+#[derive(clap::Args)]
+pub struct LoadArgs {
     /// Convert the weights to this type while loading, such as Q8_0 or Q4_0
     #[arg(long, value_name = "TYPE")]
     quant: Option<DType>,
@@ -30,7 +45,7 @@ pub struct ModelArgs {
     gpu: Option<String>,
 }
 
-impl ModelArgs {
+impl LoadArgs {
     pub fn options(&self) -> LoadOptions {
         let mut options =
             LoadOptions::default().quant(self.quant).threads(self.threads).on_download(progress::downloads());
@@ -50,7 +65,9 @@ impl ModelArgs {
             None => options,
         }
     }
+}
 
+impl ModelArgs {
     pub fn load(&self) -> anyhow::Result<Model> {
         self.load_with(&self.options())
     }

@@ -15,8 +15,11 @@ use serde_json::Value;
 
 pub const LIMIT_REACHED: &str = "The text was cut short by --max-tokens or the end of the context.";
 
+/// What ends a line for a reader that follows Unicode, besides the control characters.
+const LINE_ENDS: [char; 3] = ['\n', '\u{2028}', '\u{2029}'];
+
 /// `text` with a visible stand-in for each control character but newline and tab.
-fn printable(text: &str) -> Cow<'_, str> {
+pub fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe = |c: char| c.is_control() && c != '\n' && c != '\t';
     if !text.contains(is_unsafe) {
         return text.into();
@@ -29,17 +32,26 @@ fn printable(text: &str) -> Cow<'_, str> {
 
 /// Writes one line to stderr. Nothing can be done if that fails.
 pub fn note(message: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable(&message.to_string()).replace('\n', " "));
+    let _ = writeln!(io::stderr(), "{}", printable(&message.to_string()).replace(LINE_ENDS, " "));
+}
+
+/// JSON that is one line to every reader, with its end.
+pub fn json_line(value: &Value) -> String {
+    let mut line = String::new();
+    for c in value.to_string().chars() {
+        // JSON lets DEL and the C1 controls through, and terminals obey them.
+        if c.is_control() || LINE_ENDS.contains(&c) {
+            line += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            line.push(c);
+        }
+    }
+    line + "\n"
 }
 
 /// Writes one line of JSON to stdout.
 pub fn print_json(value: &Value) -> io::Result<()> {
-    let mut line = String::new();
-    for c in value.to_string().chars() {
-        // JSON lets DEL and the C1 controls through, and terminals obey them.
-        if c.is_control() { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
-    }
-    writeln!(io::stdout(), "{line}")
+    io::stdout().write_all(json_line(value).as_bytes())
 }
 
 /// Counts and speeds, in one line.

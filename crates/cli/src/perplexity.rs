@@ -10,7 +10,13 @@ use anyhow::{Context, Result};
 use redpoll::{LoadOptions, Model, Runner, internal};
 use serde_json::json;
 
-use crate::{input, model::ModelArgs, output::print_json, progress, text::TokenizerArg};
+use crate::{
+    input::{self, Input},
+    model::ModelArgs,
+    output::print_json,
+    progress,
+    text::TokenizerArg,
+};
 
 /// Measure how well a model predicts a text, and how far it is from another model
 #[derive(clap::Args)]
@@ -34,10 +40,8 @@ pub struct Perplexity {
 
 impl Perplexity {
     pub fn run(self) -> Result<()> {
-        let bytes = input::read(&self.text_file)?;
-        // The same text gets the same score whichever system saved it.
         let text =
-            input::text(&bytes).with_context(|| self.text_file.display().to_string())?.replace("\r\n", "\n");
+            Input::read(&self.text_file)?.text_with_lf().with_context(|| input::name(&self.text_file))?;
         let threads = self.model.threads;
         let mut runner = Runner::new(&self.tokenizer.load(&self.model, None)?, threads);
         let options = LoadOptions::default().threads(threads).on_download(progress::downloads());

@@ -3,12 +3,13 @@
 use std::{
     io::{self, IsTerminal},
     sync::Mutex,
+    time::{Duration, Instant},
 };
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use redpoll::{DownloadProgress, DownloadStage};
 
-use crate::output::note;
+use crate::output::{note, printable};
 
 /// A bar that is cleared when it is dropped. `counts` is a template for the figures beside it.
 pub fn bar(total: u64, counts: &str) -> ProgressBar {
@@ -16,6 +17,30 @@ pub fn bar(total: u64, counts: &str) -> ProgressBar {
     ProgressBar::new(total)
         .with_style(style.expect("the template is valid"))
         .with_finish(ProgressFinish::AndClear)
+}
+
+/// Counts the lines of a long job: in a bar, or without a terminal, in a note now and then for the job's log.
+pub struct Lines {
+    pub bar: ProgressBar,
+    last_note: Instant,
+}
+
+impl Lines {
+    const NOTE_INTERVAL: Duration = Duration::from_secs(30);
+
+    pub fn new(done: usize, total: usize) -> Self {
+        let bar = bar(total as u64, "{pos}/{len} lines").with_position(done as u64);
+        bar.reset_eta();
+        Self { bar, last_note: Instant::now() }
+    }
+
+    pub fn set(&mut self, done: usize) {
+        self.bar.set_position(done as u64);
+        if self.bar.is_hidden() && self.last_note.elapsed() >= Self::NOTE_INTERVAL {
+            note(format!("{done} of {} lines are done", self.bar.length().unwrap_or(0)));
+            self.last_note = Instant::now();
+        }
+    }
 }
 
 /// Shows downloads: a bar for each file, or without a terminal, a line.
@@ -34,7 +59,7 @@ pub fn downloads() -> impl Fn(DownloadProgress<'_>) + Send + Sync {
                 note(format!("{label} ({})", HumanBytes(total)));
             }
             let bar = bar(total, "{bytes}/{total_bytes} {bytes_per_sec}").with_position(done);
-            *current = (label.clone(), bar.with_message(label));
+            *current = (label.clone(), bar.with_message(printable(&label).into_owned()));
         }
         current.1.set_position(done);
         if done >= total {

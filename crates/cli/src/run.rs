@@ -7,12 +7,18 @@ use std::{
     sync::atomic::AtomicBool,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::{ArgGroup, value_parser};
 use redpoll::{FinishReason, GenerateOptions, Request};
 
 use crate::{
-    batch::Batch, cache::CacheArgs, input, model::ModelArgs, output, sampling::SamplingArgs, text::PromptArgs,
+    batch::{self, Batch},
+    cache::CacheArgs,
+    input::{self, Input},
+    model::ModelArgs,
+    output,
+    sampling::SamplingArgs,
+    text::PromptArgs,
 };
 
 /// Answer a prompt, or continue a text
@@ -35,6 +41,12 @@ pub struct Run {
     /// Run a JSON Lines file of prompts together, and print a line of JSON for each
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     batch: Option<PathBuf>,
+    /// Write the batch's results to this file, which must be new or empty
+    #[arg(long, short, value_name = "FILE", requires = "batch")]
+    output: Option<PathBuf>,
+    /// Keep the results that are in that file, and run the lines after them
+    #[arg(long, requires = "output")]
+    resume: bool,
     /// Lines of the batch that run at once
     #[arg(long, value_name = "N", default_value_t = 16, requires = "batch", value_parser = value_parser!(u16).range(1..=1024))]
     parallel: u16,
@@ -50,12 +62,17 @@ impl Run {
     pub fn run(mut self) -> Result<()> {
         let base = self.base_options()?;
         let Some(path) = &self.batch else { return self.run_one(base) };
-        let (file, model) = (input::read(path)?, self.text.load(&self.model)?);
+        let input = Input::read(path)?;
+        let lines = batch::lines(&input)?;
+        // Loading can take minutes.
+        let results =
+            self.output.as_deref().map(|path| batch::open_results(path, self.resume, &lines)).transpose()?;
+        let model = self.text.load(&self.model)?;
         // A bad option is no line's fault.
         Request::new(&model, self.text.wrap("?"), &self.sampling.apply(base.clone()))?;
         let scheduler = self.cache.scheduler(&model, self.model.threads, false)?;
         let batch = Batch { model: &model, text: &self.text, sampling: &self.sampling, base };
-        batch.run(&file, scheduler.max_batch(self.parallel.into()), self.parallel.into())
+        batch.run(&lines, results, scheduler.max_batch(self.parallel.into()), self.parallel.into())
     }
 
     /// The options that a line of a batch cannot change.
@@ -69,8 +86,7 @@ impl Run {
         if path == "-" && others_read_stdin {
             bail!("the schema and the prompt cannot both come from stdin");
         }
-        let file = input::read(path)?;
-        Ok(options.json_schema(input::text(&file).with_context(|| path.display().to_string())?))
+        Ok(options.json_schema(input::text(path)?))
     }
 
     fn run_one(mut self, base: GenerateOptions) -> Result<()> {
@@ -99,9 +115,9 @@ impl Run {
             None if io::stdin().is_terminal() => {
                 bail!("there is no prompt: give one after the model, or pipe it in")
             }
-            None | Some("-") if self.text.raw => input::stdin_text()?,
+            None | Some("-") if self.text.raw => input::text("-".as_ref())?,
             // The line ends belong to the pipe, not to the message.
-            None | Some("-") => input::stdin_text()?.replace("\r\n", "\n").trim_end_matches('\n').into(),
+            None | Some("-") => Input::read("-".as_ref())?.text_with_lf()?.trim_end_matches('\n').into(),
             Some(text) => text.into(),
         })
     }

@@ -27,20 +27,11 @@ impl TokenizerArg {
     }
 }
 
+// How messages become tokens.
 #[derive(clap::Args)]
-#[command(next_help_heading = "Prompt")]
-pub struct PromptArgs {
+pub struct LanguageArgs {
     #[command(flatten)]
     tokenizer: TokenizerArg,
-    /// Continue the text as it is, without the chat template
-    #[arg(long)]
-    pub raw: bool,
-    /// Fill {user}, {bot}, {answer} and {interface} in raw text with the role names and separator
-    #[arg(long, requires = "raw")]
-    placeholders: bool,
-    /// Open with this system message
-    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
-    system: Option<String>,
     /// The user's name in RWKV's template [default: User]
     #[arg(long, value_name = "NAME")]
     user_name: Option<String>,
@@ -55,15 +46,15 @@ pub struct PromptArgs {
     name_separator: Option<String>,
 }
 
-impl PromptArgs {
-    /// Turns `raw` on for a model that can take nothing else.
-    pub fn load(&mut self, model: &ModelArgs) -> Result<Model> {
-        let model = self.tokenizer.load(model, self.role_names())?;
-        if !model.has_chat_template()? && !self.raw && self.system.is_none() {
-            note("The model has no chat template, so it continues the text, as with --raw.");
-            self.raw = true;
+impl LanguageArgs {
+    pub fn apply(&self, mut options: LoadOptions) -> Result<LoadOptions> {
+        if let Some(name) = &self.tokenizer.tokenizer {
+            options = options.tokenizer(name);
         }
-        Ok(model)
+        if let Some(names) = self.role_names() {
+            options = options.role_names(names);
+        }
+        Ok(options)
     }
 
     /// `None` if all are left as they are.
@@ -78,6 +69,34 @@ impl PromptArgs {
         }
         given.iter().any(|name| name.is_some()).then_some(names)
     }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Prompt")]
+pub struct PromptArgs {
+    #[command(flatten)]
+    language: LanguageArgs,
+    /// Continue the text as it is, without the chat template
+    #[arg(long)]
+    pub raw: bool,
+    /// Fill {user}, {bot}, {answer} and {interface} in raw text with the role names and separator
+    #[arg(long, requires = "raw")]
+    placeholders: bool,
+    /// Open with this system message
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    system: Option<String>,
+}
+
+impl PromptArgs {
+    /// Turns `raw` on for a model that can take nothing else.
+    pub fn load(&mut self, model: &ModelArgs) -> Result<Model> {
+        let model = model.load_with(&self.language.apply(model.options())?)?;
+        if !model.has_chat_template()? && !self.raw && self.system.is_none() {
+            note("The model has no chat template, so it continues the text, as with --raw.");
+            self.raw = true;
+        }
+        Ok(model)
+    }
 
     /// The messages before the user's first.
     pub fn opening(&self) -> Vec<Message> {
@@ -86,7 +105,7 @@ impl PromptArgs {
 
     pub fn filled(&self, text: &str) -> String {
         if self.placeholders {
-            self.role_names().unwrap_or_default().fill_placeholders(text)
+            self.language.role_names().unwrap_or_default().fill_placeholders(text)
         } else {
             text.into()
         }

@@ -27,6 +27,6 @@ impl Tokenize {
             }
             None => Tokenizer::open(self.tokenizer.unwrap_or_default())?,
         };
-        Ok(output::print_json(&json!(tokenizer.encode(&input::stdin_text()?)?))?)
+        Ok(output::print_json(&json!(tokenizer.encode(&input::text("-".as_ref())?)?))?)
     }
 }

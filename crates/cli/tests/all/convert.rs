@@ -6,7 +6,7 @@ use redpoll::{DType, LoadOptions, Model, Runner};
 use redpoll_testkit::{LlamaSpec, Rwkv, RwkvSpec, Tensor, Version, argmax, mean_kl};
 use tempfile::TempDir;
 
-use crate::support::{Finish, redpoll, rwkv};
+use crate::support::{Finish, names, redpoll, rwkv};
 
 const TEXT: &str = "Größe matters.\nA second line, 第二行.\nAnd a third.";
 
@@ -17,10 +17,6 @@ fn convert(input: &impl AsRef<Path>, output: &Path, args: &[&str]) -> std::proce
 fn logits(path: impl AsRef<Path>, quant: Option<DType>) -> Vec<f32> {
     let model = Model::open(path, &LoadOptions::default().quant(quant)).unwrap();
     Runner::new(&model, 1).eval(&mut model.new_state().unwrap(), &[3, 200, 17, 99]).unwrap().to_vec()
-}
-
-fn names(folder: &Path) -> Vec<String> {
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
 }
 
 #[test]
@@ -98,28 +94,6 @@ fn a_failed_conversion_leaves_everything_as_it_was() {
     assert_eq!(names(scratch.path()), ["old.bin"]);
 }
 
-#[cfg(unix)]
-#[test]
-fn an_interrupted_conversion_leaves_no_file() {
-    let input = RwkvSpec { width: 512, hidden: 2048, layers: 8, ..RwkvSpec::new(Version::V7) }.build().file();
-    for signal in ["-INT", "-TERM"] {
-        let scratch = TempDir::new().unwrap();
-        let mut child = convert(&input, &scratch.path().join("out.bin"), &["--quant=Q4_K"]).spawn().unwrap();
-        while names(scratch.path()).is_empty() {
-            assert!(child.try_wait().unwrap().is_none(), "it ended before it wrote anything");
-            std::thread::yield_now();
-        }
-        std::process::Command::new("sh")
-            .arg("-c")
-            .arg(format!("kill {signal} {}", child.id()))
-            .status()
-            .unwrap();
-        // If the signal came too late, the file is whole.
-        let expected: &[&str] = if child.wait().unwrap().success() { &["out.bin"] } else { &[] };
-        assert_eq!(names(scratch.path()), expected);
-    }
-}
-
 fn mean_loss(logits: &[Vec<f32>], targets: &[u32]) -> f64 {
     let loss = |(row, &target): (&Vec<f32>, &u32)| {
         row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() - f64::from(row[target as usize])
@@ -155,8 +129,10 @@ fn perplexity_and_kl_match_the_references() {
                 "{key}: {report} for {expected}"
             );
         }
-        let saved_on_windows = format!("\u{feff}{}", TEXT.replace('\n', "\r\n"));
-        assert_eq!(redpoll("perplexity", &file, &args).json(saved_on_windows), report);
+        for line_end in ["\r\n", "\r"] {
+            let saved = format!("\u{feff}{}", TEXT.replace('\n', line_end));
+            assert_eq!(redpoll("perplexity", &file, &args).json(saved), report);
+        }
     }
     let report =
         redpoll("perplexity", &file, &["-", "--json", "--against", file.to_str().unwrap()]).json(TEXT);

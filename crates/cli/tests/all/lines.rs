@@ -143,3 +143,35 @@ fn a_cache_folder_outlives_the_process_and_placeholders_are_filled() {
     assert_eq!((&first["cached_tokens"], &again["cached_tokens"]), (&json!(0), &json!(7)));
     assert!(first["logprobs"] == again["logprobs"] && first["logprobs"][2]["top"][1]["logprob"].is_f64());
 }
+
+#[test]
+fn a_result_is_one_line_for_readers_that_split_at_every_unicode_line_end() {
+    let id = "a\u{2028}b\u{2029}c\u{85}d";
+    let line = json!({"id": id, "prompt": "Hi", "max_tokens": 1}).to_string();
+    let text = redpoll("run", rwkv(256).path(), &["--batch", "-"]).text(line);
+    assert!(!text.contains(['\u{2028}', '\u{2029}', '\u{85}']), "{text}");
+    assert_eq!(serde_json::from_str::<Value>(&text).unwrap()["id"], id);
+}
+
+#[test]
+fn chat_changes_its_options_and_system_message_as_the_flags_would() {
+    let model = LlamaSpec::default().build().folder();
+    let chat = |flags: &[&str]| {
+        let mut command = redpoll("chat", model.path(), &["--ban", "256,257"]);
+        command.args(letters()).args(flags);
+        command
+    };
+    let plain = chat(&[]).text("one\ntwo\n");
+    let flagged = chat(&["--system", "Be brief.", "--presence-penalty", "9"]).text("one\ntwo\n");
+    assert_ne!(flagged, plain);
+    assert_eq!(chat(&[]).text("/system Be brief.\r/set presence-penalty 9\rone\rtwo\r/bye\rthree"), flagged);
+    assert_eq!(chat(&["--system", "Sing."]).text("/system \"\"\none\n/system ''\ntwo\n"), plain);
+
+    let output = chat(&[]).finish("/set max_tokens 3\n/set top_p 7\n/set colour 1\n/set\none\n");
+    assert_eq!(output.stdout, format!("{}\n", &plain[..3]).as_bytes());
+    let notes = stderr(&output);
+    assert!(
+        ["line 2: top_p", "colour", "\nmax_tokens 3\n"].iter().all(|part| notes.contains(part)),
+        "{notes}"
+    );
+}

@@ -4,7 +4,12 @@ mod bench;
 mod convert;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(unix)]
+mod limits;
 mod lines;
+#[cfg(feature = "manuals")]
+mod manuals;
+mod resume;
 mod run;
 mod schema;
 mod support;

@@ -165,3 +165,13 @@ fn info_needs_no_tokenizer() {
     assert!(["rwkv7", "ggmf", "300 tokens", "portable"].iter().all(|word| text.contains(word)), "{text}");
     assert_eq!(redpoll("info", model.path(), &["--json"]).json("")["vocab_size"], 300);
 }
+
+#[test]
+fn a_usage_error_passes_on_no_escape_sequence() {
+    for argument in ["--max-tokens=1\x1b[2J", "--\x1b]0;title\x07", "--quant=\u{9b}2J"] {
+        let output = redpoll("run", "model.bin", &[argument]).env("CLICOLOR_FORCE", "1").finish("");
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(2) && message.starts_with("error: "), "{message:?}");
+        assert!(!message.contains(|c: char| c.is_control() && c != '\n'), "{message:?}");
+    }
+}
