@@ -39,4 +39,4 @@ pub use chat::{
 pub use error::{Error, Result};
 pub use settings::{RecommendedSampling, TextSettings};
 pub use stream::TextStream;
-pub use tokenizer::{EncodeOptions, GgufVocabulary, Tokenizer};
+pub use tokenizer::*;

@@ -123,6 +123,8 @@ pub struct Completion {
     pub prompt_logprobs: Vec<Logprobs>,
     /// Why it ended.
     pub finish_reason: FinishReason,
+    /// The [stop string](crate::GenerateOptions::stop) that ended it, if one of the request's did.
+    pub stop_string: Option<String>,
     /// Tokens of the prompt.
     pub prompt_tokens: usize,
     /// Those of them that did not have to be read again.

@@ -3,7 +3,7 @@
 //! Such a reply is free text, perhaps none, and then text that a grammar enforces to the end. A [`Gate`]
 //! finds the border, which may be inside a token. A [`Scanner`] turns what follows into events.
 
-use std::{mem, slice, sync::Arc};
+use std::{mem, sync::Arc};
 
 use llguidance::{Matcher, toktrie::SimpleVob};
 use redpoll_text::{ReasoningSplitter, TextStream, Thinking};
@@ -14,7 +14,7 @@ use super::{
     scanner::{Scanner, Start},
 };
 use crate::{
-    Error, Result,
+    Error, Result, Tool,
     grammar::{Calls, Compiler, Form, LEAD, cause},
     language::Language,
     sampler::{Logits, Random},
@@ -62,14 +62,29 @@ pub(super) fn check_tools(options: &GenerateOptions) -> Result<()> {
             return refuse(format!("two tools are named {name}"));
         }
     }
-    let missing = match &options.tool_choice {
-        Some(ToolChoice::Required) if tools.is_empty() => "a call is required, but there are no tools".into(),
-        Some(ToolChoice::Named(name)) if tools.iter().all(|tool| tool.name != *name) => {
-            cause(format!("there is no tool named {name:?}"))
+    let is_missing = |name: &&String| tools.iter().all(|tool| tool.name != **name);
+    let missing =
+        |name: &str, field| Error::invalid(cause(format!("there is no tool named {name:?}"))).about(field);
+    if let Some(name) = options.allowed_tools.iter().flatten().find(is_missing) {
+        return Err(missing(name, "allowed_tools"));
+    }
+    match &options.tool_choice {
+        Some(ToolChoice::Named(name)) if is_missing(&name) => Err(missing(name, "tool_choice")),
+        Some(ToolChoice::Required | ToolChoice::Named(_)) if callable_tools(options).is_empty() => {
+            Err(Error::invalid("a call is required, but no tools can be called").about("tool_choice"))
         }
-        _ => return Ok(()),
+        _ => Ok(()),
+    }
+}
+
+fn callable_tools(options: &GenerateOptions) -> Vec<Tool> {
+    let is_allowed =
+        |tool: &&Tool| options.allowed_tools.as_ref().is_none_or(|names| names.contains(&tool.name));
+    let is_chosen = |tool: &&Tool| match &options.tool_choice {
+        Some(ToolChoice::Named(name)) => tool.name == *name,
+        _ => true,
     };
-    Err(Error::invalid(missing).about("tool_choice"))
+    options.offered_tools().iter().filter(is_allowed).filter(is_chosen).cloned().collect()
 }
 
 impl Guide {
@@ -78,17 +93,16 @@ impl Guide {
         language: &Language,
         options: &GenerateOptions,
         splitter: &ReasoningSplitter,
+        prefill: &str,
         random: Random,
     ) -> Result<Option<Self>> {
-        let (mut tools, mut schema) = (options.offered_tools(), options.schema.as_deref());
+        let tools = &callable_tools(options);
+        let mut schema = options.schema.as_deref();
         if tools.is_empty() && schema.is_none() {
             return Ok(None);
         }
-        let mut is_parallel = options.parallel_tool_calls.unwrap_or(true);
-        if let Some(ToolChoice::Named(name)) = &options.tool_choice {
-            tools = tools.iter().find(|tool| tool.name == *name).map_or(tools, slice::from_ref);
-            is_parallel = false;
-        }
+        let is_named = matches!(options.tool_choice, Some(ToolChoice::Named(_)));
+        let is_parallel = options.parallel_tool_calls.unwrap_or(true) && !is_named;
         let must_call = matches!(options.tool_choice, Some(ToolChoice::Required | ToolChoice::Named(_)));
         schema = schema.filter(|_| !must_call);
         let syntax = if tools.is_empty() { None } else { Some(language.template()?.call_syntax()) };
@@ -106,7 +120,8 @@ impl Guide {
         let compiler = language.compiler()?;
         let calls = syntax.as_ref().map(|syntax| Calls { tools, syntax, is_parallel });
         let is_strict = must_call || schema.is_some();
-        let reasons = splitter.is_reasoning() || options.thinking_mode() == Thinking::On;
+        let reasons =
+            splitter.is_reasoning() || (options.thinking_mode() == Thinking::On && prefill.is_empty());
         let mut guide = Self {
             matcher: compiler.compile(Form { schema, calls })?,
             compiler,
@@ -125,7 +140,23 @@ impl Guide {
         if guide.is_enforcing() && !splitter.is_inside_tag() {
             guide.consume(&guide.compiler.spell(LEAD.as_bytes()))?;
         }
+        if guide.is_enforcing() && schema.is_some() {
+            guide.start_answer_with(prefill)?;
+        }
         Ok(Some(guide))
+    }
+
+    /// Takes the part of an answer that the prompt already holds.
+    fn start_answer_with(&mut self, prefill: &str) -> Result<()> {
+        let answer =
+            prefill.split_once(ReasoningSplitter::END_OF_REASONING).map_or(prefill, |(_, rest)| rest);
+        if self.matcher.consume_tokens(&self.compiler.spell(answer.as_bytes())).is_err() || self.is_complete()
+        {
+            let why = "the message to continue is not an unfinished answer under the schema";
+            return Err(Error::invalid(why).about("continue_final_message"));
+        }
+        self.scanner.skip(answer);
+        Ok(())
     }
 
     /// A copy that shares no failure with it, and gives other ids.

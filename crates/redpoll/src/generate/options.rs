@@ -7,6 +7,7 @@ use std::{
 };
 
 use redpoll_text::{RecommendedSampling, Thinking};
+use serde_json::{Map, Value};
 
 use crate::{
     Error, ModelInfo, Prompt, Result, State, Tool,
@@ -46,14 +47,25 @@ pub struct GenerateOptions {
     pub(super) logprobs: Option<usize>,
     pub(super) stops: Vec<String>,
     pub(super) stop_tokens: Vec<u32>,
-    pub(super) guidance: Option<(f32, Prompt)>,
+    pub(super) guidance: Option<(f32, Negative)>,
     pub(super) prompt_logprobs: Option<usize>,
     pub(super) schema: Option<String>,
     pub(super) tools: Vec<Tool>,
     pub(super) tool_choice: Option<ToolChoice>,
     pub(super) parallel_tool_calls: Option<bool>,
+    pub(super) allowed_tools: Option<Vec<String>>,
+    pub(super) continue_final_message: Option<bool>,
+    pub(super) template_variables: Option<String>,
     pub(super) initial_state: Option<Arc<State>>,
     pub(crate) as_llama2c: bool,
+}
+
+/// What guidance steers away from.
+#[derive(Clone, Debug)]
+pub(super) enum Negative {
+    Prompt(Prompt),
+    /// Text that takes the form of the request's own prompt.
+    Text(String),
 }
 
 /// Whether the model calls a [tool](GenerateOptions::tool).
@@ -120,6 +132,9 @@ impl GenerateOptions {
         tool_choice: ToolChoice,
         /// Whether one reply may hold several calls, as it may by default.
         parallel_tool_calls: bool,
+        /// Goes on from the last message, which must be the assistant's, instead of opening a new turn.
+        /// The reply holds only the new text.
+        continue_final_message: bool,
     }
 
     /// Makes the answer JSON that is valid under this JSON Schema, unless it is cut short by the token
@@ -144,10 +159,22 @@ impl GenerateOptions {
     }
 
     /// Also offers this tool, in a reply to messages. A call always names an offered tool, and its
-    /// arguments are valid under that tool's schema.
+    /// arguments are valid under that tool's schema if the tool is [strict](Tool::strict).
     pub fn tool(mut self, tool: Tool) -> Self {
         self.tools.push(tool);
         self
+    }
+
+    /// Lets the model call only the tools with these names. It is still shown them all, so the prompt,
+    /// and what a cache holds of it, stay the same.
+    pub fn allowed_tools(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { allowed_tools: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Sets the chat template's own variables from a JSON object, such as `{"date_string": "3 May"}`.
+    /// [`thinking`](Self::thinking), if it is set, overrides `enable_thinking`.
+    pub fn template_variables(self, object: impl Into<String>) -> Self {
+        Self { template_variables: Some(object.into()), ..self }
     }
 
     /// Reads the prompt after this state, such as one from [`State::load_tuned`]. Requests share
@@ -183,15 +210,34 @@ impl GenerateOptions {
     /// Classifier-free guidance: continues `negative` with the same tokens, and samples from
     /// `scale · logits + (1 − scale) · its logits`. A scale of 1 is no guidance.
     pub fn guidance(self, scale: f32, negative: impl Into<Prompt>) -> Self {
-        Self { guidance: Some((scale, negative.into())), ..self }
+        Self { guidance: Some((scale, Negative::Prompt(negative.into()))), ..self }
+    }
+
+    /// As [`guidance`](Self::guidance), with a text that takes the form of the prompt. Beside messages
+    /// it is a user's turn after their system messages, and beside any other prompt it is raw.
+    pub fn guidance_text(self, scale: f32, negative: impl Into<String>) -> Self {
+        Self { guidance: Some((scale, Negative::Text(negative.into()))), ..self }
     }
 
     pub(crate) fn thinking_mode(&self) -> Thinking {
         match (self.thinking, self.thinking_budget) {
             (Some(false), _) | (_, Some(0)) => Thinking::Off,
-            (None, None) => Thinking::Unspecified,
+            (None, None) => match self.variables().ok().and_then(|set| set.get("enable_thinking")?.as_bool())
+            {
+                Some(true) => Thinking::On,
+                Some(false) => Thinking::Off,
+                None => Thinking::Unspecified,
+            },
             _ => Thinking::On,
         }
+    }
+
+    pub(super) fn variables(&self) -> Result<Map<String, Value>> {
+        let variables = self.template_variables.as_deref().map_or(Ok(Map::new()), serde_json::from_str);
+        variables.map_err(|error| {
+            Error::invalid(format!("the template's variables must be a JSON object: {error}"))
+                .about("template_variables")
+        })
     }
 
     /// The tools that the model is shown.

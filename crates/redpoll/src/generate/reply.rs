@@ -26,6 +26,8 @@ pub(super) struct Reply {
     splitter: ReasoningSplitter,
     guide: Option<Box<Guide>>,
     stop_tokens: Vec<u32>,
+    /// The request's own stop strings, which are the first of the stream's.
+    stop_strings: Vec<String>,
     /// Decides whether a token's leading space is only SentencePiece's mark of a text's start.
     previous: Option<u32>,
     /// Until it is spent: the most tokens of reasoning, and those that then close it.
@@ -46,12 +48,14 @@ impl Reply {
         is_chat: bool,
         random: Random,
     ) -> Result<Self> {
-        let (tokenizer, Encoded { tokens: prompt, splitter, .. }) = (language.tokenizer.0.clone(), prompt);
+        let (tokenizer, Encoded { tokens: prompt, splitter, prefill, .. }) =
+            (language.tokenizer.0.clone(), prompt);
         // Each turn of a conversation needs new ids for its calls, even under one seed.
         let random = random.branch(BuildHasherDefault::<DefaultHasher>::default().hash_one(prompt));
-        let guide = Guide::new(language, options, splitter, random)?.map(Box::new);
+        let guide = Guide::new(language, options, splitter, prefill, random)?.map(Box::new);
         let mut stops = if is_chat { language.template()?.stop_strings() } else { Vec::new() };
         let (mut stop_tokens, mut forced) = (tokenizer.eos().to_vec(), Vec::new());
+        let mut stop_strings = Vec::new();
         match &guide {
             // Only the grammar ends such a reply. If reasoning is to come first, it must be opened.
             Some(guide) if guide.is_strict => {
@@ -61,7 +65,9 @@ impl Reply {
                 }
             }
             _ => {
-                stops.extend_from_slice(&options.stops);
+                stop_strings.clone_from(&options.stops);
+                // A control token adds no text in which its name could be found.
+                stop_tokens.extend(stop_strings.iter().filter_map(|stop| tokenizer.control_id(stop)));
                 stop_tokens.extend(&options.stop_tokens);
             }
         }
@@ -70,12 +76,13 @@ impl Reply {
             None => None,
         };
         Ok(Self {
-            stream: TextStream::new(stops),
+            stream: TextStream::new(stop_strings.iter().chain(&stops)),
             // The white space before a call is not text.
             splitter: if guide.is_some() { splitter.clone().trimming() } else { splitter.clone() },
             guide,
             stop_tokens,
-            previous: prompt.last().copied().filter(|_| !is_chat),
+            stop_strings,
+            previous: prompt.last().copied().filter(|_| !is_chat || !prefill.is_empty()),
             thinking_budget,
             forced: forced.into(),
             max_tokens: options.token_limit(is_chat),
@@ -90,6 +97,7 @@ impl Reply {
                 logprobs: Vec::new(),
                 prompt_logprobs: Vec::new(),
                 finish_reason: FinishReason::Length,
+                stop_string: None,
                 prompt_tokens: prompt.len(),
                 cached_tokens: 0,
                 prompt_time: Duration::ZERO,
@@ -107,6 +115,7 @@ impl Reply {
             splitter: self.splitter.clone(),
             guide: self.guide.as_ref().map(|guide| Box::new(guide.branch(label))),
             stop_tokens: self.stop_tokens.clone(),
+            stop_strings: self.stop_strings.clone(),
             thinking_budget: self.thinking_budget.clone(),
             forced: self.forced.clone(),
             completion: self.completion.clone(),
@@ -171,7 +180,14 @@ impl Reply {
             _ => bytes,
         };
         deliver(splitter.push(stream.push(free)), completion, emit);
-        ends |= stream.stopped_by().is_some();
+        if let Some(index) = stream.stopped_by() {
+            completion.stop_string = self.stop_strings.get(index).cloned();
+            ends = true;
+        } else if ends && was_free {
+            let name = tokenizer.control_name(id);
+            completion.stop_string =
+                self.stop_strings.iter().find(|stop| Some(stop.as_str()) == name).cloned();
+        }
         if let Some(guide) = guide.as_mut().filter(|guide| guide.is_enforcing() && !ends) {
             if was_free {
                 flush(stream, splitter, completion, emit);

@@ -1,11 +1,18 @@
 //! Prompts, checked and tokenized.
 
-use std::{fmt, iter, sync::Arc};
+use std::{borrow::Cow, fmt, iter, sync::Arc};
 
 use redpoll_text::{ReasoningSplitter, Thinking};
 
-use super::{Snapshot, guide, options::check_tokens, reply::Reply};
-use crate::{Error, ErrorKind, GenerateOptions, Message, Model, Result, Role, State, sampler::Sampler};
+use super::{
+    Snapshot, guide,
+    options::{Negative, check_tokens},
+    reply::Reply,
+};
+use crate::{
+    Error, ErrorKind, GenerateOptions, Message, Model, Result, Role, State, language::Language,
+    sampler::Sampler,
+};
 
 /// What the model continues.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,6 +53,8 @@ pub(crate) struct Encoded {
     /// The lengths of prefixes that later prompts are likely to share.
     pub marks: Vec<usize>,
     pub splitter: ReasoningSplitter,
+    /// The start of the reply, if the prompt ends within the assistant's turn.
+    pub prefill: String,
 }
 
 impl Encoded {
@@ -70,38 +79,105 @@ impl Prompt {
     /// Tokenizes the prompt, and checks it against the model. `what` names it in errors.
     fn encode(&self, model: &Model, options: &GenerateOptions, what: &str) -> Result<Encoded> {
         let (language, info) = (model.language()?, model.info());
-        let tokenizer = &language.tokenizer.0;
         let raw = |tokens: Vec<u32>| {
             let marks = vec![tokens.len().saturating_sub(1)];
-            Encoded { tokens, marks, splitter: ReasoningSplitter::answer_only() }
+            Encoded { tokens, marks, splitter: ReasoningSplitter::answer_only(), prefill: String::new() }
         };
         let encoded = match self {
             Self::Tokens(tokens) => raw(tokens.clone()),
             Self::Text(text) => raw(language.encode_raw(text, true)?),
             Self::Messages(messages) if messages.is_empty() => raw(Vec::new()),
-            Self::Messages(messages) => {
-                if messages.iter().any(|turn| turn.role != Role::Assistant && !turn.tool_calls.is_empty()) {
-                    return Err(Error::invalid("only an assistant's message can have tool calls"));
-                }
-                if messages.iter().any(|turn| turn.role == Role::Tool && turn.tool_call_id.is_none()) {
-                    return Err(Error::invalid("a tool's message needs the id of the call that it answers"));
-                }
-                let template = language.template()?.with_tools(options.offered_tools());
-                let prompt = template.prompt(tokenizer, messages, options.thinking_mode())?;
-                // Other conversations share the system turn, an edit shares all but the last message,
-                // and a follow-up shares every message.
-                let system = messages.iter().take_while(|message| message.role == Role::System).count();
-                let marks = [system, messages.len() - 1, messages.len()].into_iter().filter_map(|count| {
-                    let history = template.history(tokenizer, &messages[..count]).ok()?;
-                    let shared = history.iter().zip(&prompt.tokens).take_while(|(a, b)| a == b).count();
-                    Some(shared.min(prompt.tokens.len().saturating_sub(1)))
-                });
-                Encoded { marks: marks.collect(), tokens: prompt.tokens, splitter: prompt.splitter }
-            }
+            Self::Messages(messages) => encode_messages(language, messages, options)?,
         };
         check_tokens(&format!("{what}'s token"), &encoded.tokens, info.vocab_size)?;
         check_len(what, options.initial_state.as_deref(), encoded.tokens.len(), model)?;
         Ok(encoded)
+    }
+}
+
+impl Negative {
+    fn beside(&self, prompt: &Prompt) -> Cow<'_, Prompt> {
+        match (self, prompt) {
+            (Self::Prompt(negative), _) => Cow::Borrowed(negative),
+            (Self::Text(text), Prompt::Messages(messages)) => {
+                let mut turns = messages[..system_len(messages)].to_vec();
+                turns.push(Message::user(text));
+                Cow::Owned(turns.into())
+            }
+            (Self::Text(text), _) => Cow::Owned(text.as_str().into()),
+        }
+    }
+}
+
+fn system_len(messages: &[Message]) -> usize {
+    messages.iter().take_while(|message| message.role == Role::System).count()
+}
+
+fn encode_messages(
+    language: &Language,
+    mut messages: &[Message],
+    options: &GenerateOptions,
+) -> Result<Encoded> {
+    if messages.iter().any(|turn| turn.role != Role::Assistant && !turn.tool_calls.is_empty()) {
+        return Err(Error::invalid("only an assistant's message can have tool calls"));
+    }
+    if messages.iter().any(|turn| turn.role == Role::Tool && turn.tool_call_id.is_none()) {
+        return Err(Error::invalid("a tool's message needs the id of the call that it answers"));
+    }
+    let mut prefill = "";
+    if options.continue_final_message == Some(true)
+        && let [earlier @ .., last] = messages
+        && last.role == Role::Assistant
+    {
+        prefill = &last.content;
+        if prefill.is_empty() {
+            messages = earlier;
+        }
+    }
+    let tokenizer = &language.tokenizer.0;
+    let template =
+        language.template()?.with_tools(options.offered_tools()).with_variables(options.variables()?)?;
+    let prompt = match prefill {
+        "" => template.prompt(tokenizer, messages, options.thinking_mode())?,
+        _ => template.continuation(tokenizer, messages)?,
+    };
+    // Other conversations share the system turn, an edit shares all but the last message, and a
+    // follow-up shares every message.
+    let counts = [system_len(messages), messages.len().saturating_sub(1), messages.len()];
+    let marks = counts.into_iter().filter_map(|count| {
+        let history = template.history(tokenizer, &messages[..count]).ok()?;
+        let shared = history.iter().zip(&prompt.tokens).take_while(|(a, b)| a == b).count();
+        Some(shared.min(prompt.tokens.len().saturating_sub(1)))
+    });
+    Ok(Encoded {
+        marks: marks.collect(),
+        tokens: prompt.tokens,
+        splitter: prompt.splitter,
+        prefill: prefill.into(),
+    })
+}
+
+/// Checks the options that say how messages are written.
+fn check_chat_options(prompt: &Prompt, language: &Language, options: &GenerateOptions) -> Result<()> {
+    let refuse = |why: &str, field| Err(Error::invalid(why).about(field));
+    let variables = options.variables()?;
+    let continues = options.continue_final_message == Some(true);
+    let Prompt::Messages(messages) = prompt else {
+        return if options.thinking_mode() == Thinking::On {
+            refuse("thinking needs messages, not a raw prompt", "thinking")
+        } else if !options.tools.is_empty() {
+            refuse("tools need messages, not a raw prompt", "tools")
+        } else {
+            Ok(())
+        };
+    };
+    let is_open = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+    if continues && !messages.last().is_some_and(is_open) {
+        return refuse("the last message must be the assistant's, with no calls", "continue_final_message");
+    }
+    match language.template().map(|template| template.with_variables(variables)) {
+        Ok(Err(error)) => Err(Error::from(error).about("template_variables")),
+        _ => Ok(()),
     }
 }
 
@@ -142,20 +218,22 @@ impl Request {
         let (prompt, language) = (prompt.into(), model.language()?);
         let is_chat = matches!(prompt, Prompt::Messages(_));
         options.check(model.info().vocab_size)?;
-        if !is_chat && options.thinking_mode() == Thinking::On {
-            return Err(Error::invalid("thinking needs messages, not a raw prompt").about("thinking"));
-        }
-        if !is_chat && !options.tools.is_empty() {
-            return Err(Error::invalid("tools need messages, not a raw prompt").about("tools"));
-        }
+        check_chat_options(&prompt, language, options)?;
         if options.initial_state.as_ref().is_some_and(|state| !state.model.is(model)) {
             return Err(Error::invalid("the state belongs to another model").about("initial_state"));
         }
         guide::check_tools(options)?;
-        let prompt =
+        let encoded =
             prompt.encode(model, options, "the prompt").map_err(|error| error.about(prompt.field()))?;
         let guidance = match &options.guidance {
             Some((scale, negative)) if *scale != 1.0 => {
+                let mut negative = negative.beside(&prompt);
+                // Both prompts are followed by the same reply, and so by its start.
+                if let (false, Prompt::Messages(turns)) = (encoded.prefill.is_empty(), negative.to_mut())
+                    && turns.last().is_some_and(|last| last.role != Role::Assistant)
+                {
+                    turns.push(Message::assistant(&encoded.prefill));
+                }
                 let negative = negative.encode(model, options, "the negative prompt");
                 Some((*scale, negative.map_err(|error| error.about("negative_prompt"))?))
             }
@@ -164,9 +242,9 @@ impl Request {
         let mut sampler = options.sampler(model.info(), language, is_chat)?;
         Ok(Self {
             model: model.clone(),
-            reply: Reply::new(language, options, &prompt, is_chat, *sampler.random())?,
+            reply: Reply::new(language, options, &encoded, is_chat, *sampler.random())?,
             sampler,
-            prompt,
+            prompt: encoded,
             guidance,
             origin: options.initial_state.clone(),
             start: None,

@@ -55,6 +55,14 @@ impl Scanner {
         self.deliver(completion, emit);
     }
 
+    /// Takes the start of an answer, which is not to be delivered.
+    pub fn skip(&mut self, text: &str) {
+        if !text.trim().is_empty() {
+            text.chars().for_each(|character| self.take_json(character));
+            self.enter(Place::Answer);
+        }
+    }
+
     fn take(&mut self, character: char, completion: &mut Completion, emit: &mut dyn FnMut(Event<'_>)) {
         match (self.place, character) {
             (Place::Lead | Place::Answer, _) if character.is_whitespace() && !self.is_inside_json() => {}

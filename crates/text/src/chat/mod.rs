@@ -7,15 +7,24 @@ mod python;
 mod reasoning;
 mod rwkv;
 mod tools;
+mod variables;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+};
 
 use jinja::Jinja;
 pub use reasoning::{ReasoningSplitter, Split};
 pub use rwkv::RoleNames;
+use serde_json::{Map, Value};
 pub use tools::{CallSyntax, Repetition, Tool, ToolCall};
+use variables::Demands;
 
-use crate::{EncodeOptions, Result, Tokenizer};
+use crate::{EncodeOptions, Error, Result, Tokenizer};
+
+/// Shows where a message ends in a template's output. It is a Unicode noncharacter.
+const END_OF_TEXT: char = '\u{fdd2}';
 
 /// Who speaks in a [`Message`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,6 +65,8 @@ pub struct Message {
     pub role: Role,
     /// What they say. It is always text: a control token's name in it is not that token.
     pub content: String,
+    /// What an assistant thought before its text. The template decides whether the model sees it again.
+    pub reasoning: String,
     /// The calls that follow an assistant's text.
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's turn answers.
@@ -65,7 +76,13 @@ pub struct Message {
 impl Message {
     /// A turn by `role`.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), tool_calls: Vec::new(), tool_call_id: None }
+        Self {
+            role,
+            content: content.into(),
+            reasoning: String::new(),
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+        }
     }
 
     /// A system turn.
@@ -93,6 +110,12 @@ impl Message {
     pub fn with_tool_calls(mut self, calls: impl IntoIterator<Item = ToolCall>) -> Self {
         self.tool_calls.extend(calls);
         self
+    }
+
+    /// Sets an assistant's [`reasoning`](Self::reasoning).
+    #[must_use]
+    pub fn with_reasoning(self, reasoning: impl Into<String>) -> Self {
+        Self { reasoning: reasoning.into(), ..self }
     }
 
     /// Whether it is a call or a result.
@@ -131,6 +154,7 @@ pub struct Prompt {
 pub struct ChatTemplate {
     style: Arc<Style>,
     tools: Arc<[Tool]>,
+    variables: Arc<Map<String, Value>>,
 }
 
 #[derive(Debug)]
@@ -144,6 +168,7 @@ enum Style {
 struct Probed {
     /// Its own way to write calls, if it has one.
     call_syntax: OnceLock<Option<CallSyntax>>,
+    demands: OnceLock<Demands>,
     has_system_turn: OnceLock<bool>,
 }
 
@@ -159,13 +184,21 @@ impl ChatTemplate {
     }
 
     fn new(style: Style) -> Self {
-        Self { style: Arc::new(style), tools: Arc::default() }
+        Self { style: Arc::new(style), tools: Arc::default(), variables: Arc::default() }
     }
 
     /// The same template, showing these tools to the model.
     #[must_use]
     pub fn with_tools(&self, tools: &[Tool]) -> Self {
-        Self { style: self.style.clone(), tools: tools.into() }
+        Self { tools: tools.into(), ..self.clone() }
+    }
+
+    /// The same template, with these of its own variables set. Those that hold the conversation are refused.
+    pub fn with_variables(&self, variables: Map<String, Value>) -> Result<Self> {
+        match variables::RESERVED.iter().find(|&&name| variables.contains_key(name)) {
+            Some(name) => Err(Error::Template(format!("the variable `{name}` cannot be set"))),
+            None => Ok(Self { variables: variables.into(), ..self.clone() }),
+        }
     }
 
     /// How the model is to write calls.
@@ -193,7 +226,7 @@ impl ChatTemplate {
 
     /// Writes `messages` and opens the assistant's next turn.
     pub fn prompt(&self, tokenizer: &Tokenizer, messages: &[Message], thinking: Thinking) -> Result<Prompt> {
-        let (text, tokens) = self.render(tokenizer, messages, Some(thinking))?;
+        let (text, tokens) = self.encode(tokenizer, self.render(tokenizer, messages, Some(thinking))?)?;
         let splitter = match *self.style {
             Style::Rwkv(_) => ReasoningSplitter::after_rwkv_prompt(thinking),
             Style::Jinja(..) => ReasoningSplitter::after_prompt(&text),
@@ -201,10 +234,23 @@ impl ChatTemplate {
         Ok(Prompt { text, tokens, splitter })
     }
 
+    /// Writes `messages` up to the end of the last one's text, for the model to go on in the same turn.
+    pub fn continuation(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Prompt> {
+        let mut messages = messages.to_vec();
+        let last = messages.last_mut().ok_or(Error::Template("there is no message to continue".into()))?;
+        let splitter = ReasoningSplitter::within_turn(&last.content);
+        last.content.push(END_OF_TEXT);
+        let mut rendered = self.render(tokenizer, &messages, None)?;
+        let end = rendered.rfind(END_OF_TEXT);
+        rendered.truncate(end.ok_or(Error::Template("it does not show the message to continue".into()))?);
+        let (text, tokens) = self.encode(tokenizer, rendered)?;
+        Ok(Prompt { text, tokens, splitter })
+    }
+
     /// The tokens of `messages` alone, with no turn opened. What they share with a longer conversation's
     /// prompt shows where these messages end in it.
     pub fn history(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-        Ok(self.render(tokenizer, messages, None)?.1)
+        Ok(self.encode(tokenizer, self.render(tokenizer, messages, None)?)?.1)
     }
 
     /// Text that ends the assistant's turn, besides [`Tokenizer::eos`].
@@ -215,28 +261,50 @@ impl ChatTemplate {
         }
     }
 
-    fn render(
-        &self,
-        tokenizer: &Tokenizer,
-        messages: &[Message],
-        reply: Option<Thinking>,
-    ) -> Result<(String, Vec<u32>)> {
-        let involves_tools = !self.tools.is_empty() || messages.iter().any(Message::involves_tools);
-        let plain = (involves_tools && self.own_call_syntax().is_none())
-            .then(|| tools::in_plain_form(messages, &self.tools, self.has_system_turn()));
-        let (messages, tools) = plain.as_ref().map_or((messages, &*self.tools), |plain| (plain, &[]));
+    fn render(&self, tokenizer: &Tokenizer, messages: &[Message], reply: Option<Thinking>) -> Result<String> {
+        let mut messages = Cow::Borrowed(messages);
+        let mut tools = &*self.tools;
+        let has_calls = messages.iter().any(Message::involves_tools);
+        if (has_calls || !tools.is_empty()) && self.own_call_syntax().is_none() {
+            messages = tools::in_plain_form(&messages, tools).into();
+            tools = &[];
+        }
+        if messages.first().is_some_and(|first| first.role == Role::System) && !self.has_system_turn() {
+            messages = without_system_turn(&messages).into();
+        }
         match &*self.style {
-            Style::Rwkv(names) => {
-                let text = names.render(messages, reply);
-                let options = EncodeOptions { bos: tokenizer.adds_bos(), parse_special: false };
-                let tokens = tokenizer.encode_with(&text, options)?;
-                Ok((text, tokens))
+            Style::Rwkv(names) => Ok(names.render(&messages, reply)),
+            Style::Jinja(jinja, probed) => {
+                let demands = has_calls.then(|| *probed.demands.get_or_init(|| probe::demands(jinja)));
+                let mut variables = Map::clone(&self.variables);
+                variables.extend(variables::of(&messages, tools, reply, demands.unwrap_or_default()));
+                jinja.render(tokenizer, variables)
             }
-            Style::Jinja(jinja, _) => {
-                let (text, literal) = literal::unmark(&jinja.render(tokenizer, messages, tools, reply)?);
+        }
+    }
+
+    /// The text and the tokens of what [`render`](Self::render) wrote.
+    fn encode(&self, tokenizer: &Tokenizer, rendered: String) -> Result<(String, Vec<u32>)> {
+        match &*self.style {
+            Style::Rwkv(_) => {
+                let options = EncodeOptions { bos: tokenizer.adds_bos(), parse_special: false };
+                let tokens = tokenizer.encode_with(&rendered, options)?;
+                Ok((rendered, tokens))
+            }
+            Style::Jinja(..) => {
+                let (text, literal) = literal::unmark(&rendered);
                 let tokens = tokenizer.encode_marked(&text, &literal)?;
                 Ok((text, tokens))
             }
         }
     }
+}
+
+/// Puts the opening system text at the start of the user's first turn.
+fn without_system_turn(messages: &[Message]) -> Vec<Message> {
+    let system = messages.iter().take_while(|message| message.role == Role::System).count();
+    let joined = system + usize::from(messages.get(system).is_some_and(|next| next.role == Role::User));
+    let texts = messages[..joined].iter().map(|message| message.content.as_str());
+    let first = Message::user(texts.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n"));
+    [&[first], &messages[joined..]].concat()
 }

@@ -4,7 +4,11 @@ use std::ops::Range;
 
 use serde_json::{Deserializer, Map, Value, json};
 
-use super::{CallSyntax, Message, Repetition, Tool, ToolCall, jinja::Jinja};
+use super::{
+    CallSyntax, Message, Repetition, Tool, ToolCall,
+    jinja::Jinja,
+    variables::{self, Demands},
+};
 use crate::Tokenizer;
 
 const NAMES: [&str; 2] = ["probe_first", "probe_second"];
@@ -17,7 +21,12 @@ pub fn call_syntax(jinja: &Jinja) -> Option<CallSyntax> {
     let parameters = r#"{"type":"object","properties":{"x":{"type":"integer","description":"X."}}}"#;
     let (tools, tokenizer) = (NAMES.map(|name| Tool::new(name, "A tool.", parameters)), Tokenizer::bytes());
     let render = |turns: &[Message]| {
-        jinja.render(&tokenizer, &[&[Message::user("Hi")], turns].concat(), &tools, None).ok()
+        jinja
+            .render(
+                &tokenizer,
+                variables::of(&[&[Message::user("Hi")], turns].concat(), &tools, None, Demands::default()),
+            )
+            .ok()
     };
     let calling = |count| {
         Message::assistant("")
@@ -54,10 +63,21 @@ pub fn call_syntax(jinja: &Jinja) -> Option<CallSyntax> {
     })
 }
 
-/// Whether the template takes a system turn.
+/// Whether the template refuses an id of another length.
+pub fn demands(jinja: &Jinja) -> Demands {
+    let call = Message::assistant("").with_tool_calls([ToolCall::new("1", NAMES[0], "{}")]);
+    let messages = [Message::user("Hi"), call, Message::tool("1", TEXT)];
+    let variables = variables::of(&messages, &[], None, Demands::default());
+    Demands { short_ids: jinja.render(&Tokenizer::bytes(), variables).is_err(), text_arguments: false }
+}
+
+/// False if the template shows a user's text, but refuses or drops a system turn.
 pub fn has_system_turn(jinja: &Jinja) -> bool {
-    let messages = [Message::system(TEXT), Message::user("Hi")];
-    jinja.render(&Tokenizer::bytes(), &messages, &[], None).is_ok_and(|text| text.contains(TEXT))
+    let shows_text = |messages: &[Message]| {
+        let variables = variables::of(messages, &[], None, Demands::default());
+        jinja.render(&Tokenizer::bytes(), variables).is_ok_and(|text| text.contains(TEXT))
+    };
+    shows_text(&[Message::system(TEXT), Message::user("Hi")]) || !shows_text(&[Message::user(TEXT)])
 }
 
 fn squeezed(text: &str) -> String {

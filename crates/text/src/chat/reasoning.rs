@@ -65,6 +65,12 @@ impl ReasoningSplitter {
         Self::new(if prompt.trim_end().ends_with(OPEN) { State::Reasoning } else { State::Undecided }, false)
     }
 
+    /// For the rest of a turn that starts with `text`.
+    pub(super) fn within_turn(text: &str) -> Self {
+        let is_open = text.trim_start().starts_with(OPEN) && !text.contains(CLOSE);
+        Self { fresh: false, ..Self::new(if is_open { State::Reasoning } else { State::Answer }, false) }
+    }
+
     fn new(state: State, trims_answer: bool) -> Self {
         let buffer = || String::with_capacity(256);
         Self { state, trims_answer, fresh: true, held: buffer(), reasoning: buffer(), answer: buffer() }

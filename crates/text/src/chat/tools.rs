@@ -1,5 +1,7 @@
 //! Tools, calls to them, and the plain form that they take where a template has none of its own.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use serde_json::{Value, json};
 
 use super::{Message, Role};
@@ -14,17 +16,26 @@ pub struct Tool {
     pub description: String,
     /// The JSON Schema of the object that holds its arguments, as text.
     pub parameters: String,
+    /// Whether a schema that cannot be enforced in full fails the request. If not, the keywords that
+    /// cannot be enforced are left to the model.
+    pub strict: bool,
 }
 
 impl Tool {
-    /// A tool. With empty `parameters`, it takes no arguments.
+    /// A [strict](Self::strict) tool. With empty `parameters`, it takes no arguments.
     pub fn new(
         name: impl Into<String>,
         description: impl Into<String>,
         parameters: impl Into<String>,
     ) -> Self {
         let parameters = or_else(parameters.into(), r#"{"type":"object","properties":{}}"#);
-        Self { name: name.into(), description: description.into(), parameters }
+        Self { name: name.into(), description: description.into(), parameters, strict: true }
+    }
+
+    /// Sets [`strict`](Self::strict).
+    #[must_use]
+    pub fn with_strict(self, strict: bool) -> Self {
+        Self { strict, ..self }
     }
 
     pub(super) fn to_json(&self) -> Value {
@@ -48,6 +59,15 @@ impl ToolCall {
     /// A call, for a conversation's history. Empty `arguments` are `{}`.
     pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: impl Into<String>) -> Self {
         Self { id: id.into(), name: name.into(), arguments: or_else(arguments.into(), "{}") }
+    }
+
+    /// `id` if it is nine letters and digits, and otherwise nine that depend on it alone.
+    pub(super) fn short_id(id: &str) -> String {
+        if id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            return id.into();
+        }
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(id);
+        format!("{:09x}", hash >> 28)
     }
 
     pub(super) fn to_json(&self) -> Value {
@@ -107,7 +127,7 @@ impl CallSyntax {
 }
 
 /// The conversation in system, user and assistant turns alone, as RWKV was trained to read it.
-pub fn in_plain_form(messages: &[Message], tools: &[Tool], has_system_turn: bool) -> Vec<Message> {
+pub fn in_plain_form(messages: &[Message], tools: &[Tool]) -> Vec<Message> {
     let CallSyntax { opener, closer, .. } = CallSyntax::plain();
     let mut turns = Vec::<Message>::new();
     for (index, message) in messages.iter().enumerate() {
@@ -118,7 +138,7 @@ pub fn in_plain_form(messages: &[Message], tools: &[Tool], has_system_turn: bool
             }
             add_lines(&mut turns, &format!("Function output:\n{}", message.content));
         } else {
-            turns.push(Message::new(message.role, &message.content));
+            turns.push(Message::new(message.role, &message.content).with_reasoning(&message.reasoning));
             for call in &message.tool_calls {
                 add_lines(&mut turns, &format!("{opener}\n{}\n{closer}", call.to_json()));
             }
@@ -129,7 +149,6 @@ pub fn in_plain_form(messages: &[Message], tools: &[Tool], has_system_turn: bool
         let offer = format!("Tools:\n{list}\n{INSTRUCTION}");
         match turns.first_mut() {
             Some(first) if first.role == Role::System => add_lines(&mut turns[..1], &offer),
-            Some(first) if !has_system_turn => first.content.insert_str(0, &(offer + "\n")),
             _ => turns.insert(0, Message::system(offer)),
         }
     }

@@ -61,7 +61,7 @@ fn without_a_system_turn_the_tools_open_the_users() {
     let source = "{% for m in messages %}{{ m.content if m.role != 'system' else raise_exception('No.') }}{% endfor %}";
     let template = ChatTemplate::jinja(source).unwrap().with_tools(&[Tool::new("add", "", "")]);
     let text = template.prompt(&Tokenizer::bytes(), &[Message::user("Sum?")], Thinking::Off).unwrap().text;
-    assert!(text.starts_with("Tools:\n[{\"name\":\"add\"") && text.ends_with("block.\nSum?"), "{text}");
+    assert!(text.starts_with("Tools:\n[{\"name\":\"add\"") && text.ends_with("block.\n\nSum?"), "{text}");
 }
 
 #[test]
