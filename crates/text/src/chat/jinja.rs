@@ -3,9 +3,9 @@
 use std::io;
 
 use minijinja::{Environment, ErrorKind, Value, context};
-use serde_json::{Value as Json, json};
+use serde_json::{Map, Value as Json};
 
-use super::{Message, Thinking, Tool, literal, python};
+use super::{literal, python};
 use crate::{Error, Result, Tokenizer, error::one_line};
 
 const NAME: &str = "template";
@@ -36,25 +36,10 @@ impl Jinja {
         Ok(Self(environment))
     }
 
-    /// Renders with the messages and tools [marked](literal::mark).
-    pub fn render(
-        &self,
-        tokenizer: &Tokenizer,
-        messages: &[Message],
-        tools: &[Tool],
-        reply: Option<Thinking>,
-    ) -> Result<String> {
+    /// Renders with every string in `variables` [marked](literal::mark).
+    pub fn render(&self, tokenizer: &Tokenizer, variables: Map<String, Json>) -> Result<String> {
         let mut bytes = 0;
-        let mut prepare = |json| Value::from_serialize(marked(tokenizer, json, &mut bytes));
-        let turns: Vec<_> = messages
-            .iter()
-            .enumerate()
-            .map(|(index, message)| prepare(turn(message, &messages[..index])))
-            .collect();
-        let tools: Vec<_> = tools
-            .iter()
-            .map(|tool| prepare(json!({"type": "function", "function": tool.to_json()})))
-            .collect();
+        let given = Value::from_serialize(marked(tokenizer, variables.into(), &mut bytes));
         // A mark adds six bytes.
         let room = MAX_ADDED_BYTES + 8 * bytes;
         let name = |id: Option<u32>| match id {
@@ -62,41 +47,15 @@ impl Jinja {
             None => String::new(),
         };
         let variables = context! {
-            messages => turns,
-            tools => (!tools.is_empty()).then_some(tools),
-            documents => (),
-            add_generation_prompt => reply.is_some(),
             bos_token => name(tokenizer.bos()),
             eos_token => name(tokenizer.eos().first().copied()),
-            enable_thinking => match reply {
-                None | Some(Thinking::Unspecified) => Value::UNDEFINED,
-                Some(thinking) => Value::from(thinking == Thinking::On),
-            },
+            ..given
         };
         let mut output = Bounded { bytes: Vec::new(), room };
         let template = self.0.get_template(NAME).map_err(describe)?;
         template.render_captured_to(variables, &mut output).map_err(describe)?;
         Ok(String::from_utf8_lossy(&output.bytes).into_owned())
     }
-}
-
-/// A message in the shape that `transformers` documents.
-fn turn(message: &Message, conversation: &[Message]) -> Json {
-    let mut turn = json!({"role": message.role.as_str(), "content": message.content});
-    if !message.tool_calls.is_empty() {
-        let calls = message.tool_calls.iter();
-        turn["tool_calls"] = calls
-            .map(|call| json!({"id": call.id, "type": "function", "function": call.to_json()}))
-            .collect();
-    }
-    if let Some(id) = &message.tool_call_id {
-        turn["tool_call_id"] = json!(id);
-        let mut calls = conversation.iter().rev().flat_map(|earlier| &earlier.tool_calls);
-        if let Some(call) = calls.find(|call| call.id == *id) {
-            turn["name"] = json!(call.name);
-        }
-    }
-    turn
 }
 
 /// Marks every string in `json`, and adds its size to `bytes`.
