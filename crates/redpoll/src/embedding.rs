@@ -1,6 +1,6 @@
 //! Texts as vectors.
 
-use std::mem;
+use std::{mem, str::FromStr};
 
 use crate::{Error, Model, Output, Prompt, Result, Runner, Segment, State, runner::STEP_ROWS};
 
@@ -18,6 +18,22 @@ pub enum Pooling {
     Last,
     /// RWKV's whole state after the text, in librwkv's flat layout and not scaled.
     State,
+}
+
+impl FromStr for Pooling {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "mean" => Ok(Self::Mean),
+            "last" => Ok(Self::Last),
+            "state" => Ok(Self::State),
+            _ => {
+                Err(Error::invalid(format!("pooling must be mean, last or state, not {name:?}"))
+                    .about("pooling"))
+            }
+        }
+    }
 }
 
 impl Runner {
@@ -75,6 +91,15 @@ impl Embedder {
         };
         let texts = texts.into_iter().map(|text| text.into().tokens(model)).collect::<Result<_>>()?;
         Ok(Self { model: model.clone(), pooling, vector_len, texts, vectors: Vec::new(), unfinished: None })
+    }
+
+    pub(crate) fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The memory of its vectors.
+    pub(crate) fn memory(&self) -> u64 {
+        (self.texts.len() * self.vector_len * size_of::<f32>()) as u64
     }
 
     /// Values in each vector.

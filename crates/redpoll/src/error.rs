@@ -12,6 +12,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     field: Option<&'static str>,
+    is_transient: bool,
     pub(crate) file_kind: Option<redpoll_formats::ErrorKind>,
 }
 
@@ -35,15 +36,32 @@ pub enum ErrorKind {
     Download,
     /// The caller stopped the work.
     Cancelled,
+    /// The work does not fit in an engine's [limit on memory](crate::EngineOptions::memory).
+    OutOfMemory,
+    /// Redpoll has a bug, which cost only this work.
+    Internal,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), field: None, file_kind: None }
+        Self { kind, message: message.into(), field: None, is_transient: false, file_kind: None }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn out_of_memory(message: String, is_transient: bool) -> Self {
+        Self { is_transient, ..Self::new(ErrorKind::OutOfMemory, message) }
+    }
+
+    pub(crate) fn transient(self) -> Self {
+        Self { is_transient: true, ..self }
+    }
+
+    /// Whether the same work may succeed later, because other work holds the memory that it needs.
+    pub fn is_transient(&self) -> bool {
+        self.is_transient
     }
 
     pub(crate) fn not_finite() -> Self {
@@ -79,7 +97,13 @@ impl From<redpoll_formats::Error> for Error {
             File::Cancelled => ErrorKind::Cancelled,
             _ => ErrorKind::BadFile,
         };
-        Self { kind, message: error.to_string(), field: None, file_kind: Some(error.kind()) }
+        Self {
+            kind,
+            message: error.to_string(),
+            field: None,
+            is_transient: false,
+            file_kind: Some(error.kind()),
+        }
     }
 }
 

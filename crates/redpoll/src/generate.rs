@@ -5,6 +5,7 @@ mod events;
 mod gate;
 mod guide;
 mod lane;
+mod memory;
 mod options;
 mod reply;
 mod request;
@@ -12,10 +13,10 @@ mod scanner;
 mod scheduler;
 mod sequence;
 
-pub(crate) use self::lane::Snapshot;
 pub use self::{
     events::{Completion, Event, FinishReason, Logprobs, Token},
     options::{GenerateOptions, ToolChoice},
     request::{Prompt, Request},
     scheduler::{RequestId, Scheduler},
 };
+pub(crate) use self::{lane::Snapshot, options::Negative, scheduler::SHARED_STEP_ROWS};

@@ -11,10 +11,10 @@
 //! # Ok::<(), redpoll::Error>(())
 //! ```
 //!
-//! A [`Model`] is immutable weights, cheap to clone and share. A [`Scheduler`] streams any number of
-//! [`Request`]s in one batch, a [`Conversation`] keeps its turns, and [`Runner::embed`] gives vectors.
+//! A [`Model`] is immutable weights, cheap to clone and share. An [`Engine`] streams the [`Request`]s of
+//! any number of threads in one batch, within a limit on memory, and a [`Conversation`] keeps its turns.
 //!
-//! Below those, a [`State`] is what one sequence remembers, and a [`Runner`] has the threads and
+//! Below those, a [`Scheduler`] is the batch for a caller that runs the steps itself. A [`State`] is what one sequence remembers, and a [`Runner`] has the threads and
 //! scratch memory to advance any number of states at once.
 //!
 //! On a CPU, a sequence's logits are the same bits whatever the number of threads, the way its
@@ -22,20 +22,26 @@
 #![forbid(unsafe_code)]
 
 mod arch;
+pub mod bench;
+mod budget;
+pub mod compat;
 mod conversation;
 mod convert;
 mod embedding;
+mod engine;
 mod error;
 mod generate;
 mod grammar;
 mod hub;
 #[doc(hidden)]
 pub mod internal;
+mod json;
 mod language;
 mod model;
 mod network;
 mod offload;
 mod options;
+mod os;
 mod perplexity;
 mod quantizing;
 mod random_model;
@@ -43,19 +49,35 @@ mod runner;
 mod sampler;
 mod state;
 mod tokenizer;
+mod transcript;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use budget::Reservation;
 pub use conversation::Conversation;
-pub use embedding::Pooling;
+pub use convert::{Converted, convert};
+pub use embedding::{Embedder, Pooling};
+pub use engine::{Engine, EngineOptions, EngineStats, Stream, StreamEvent, Task};
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{
     Completion, Event, FinishReason, GenerateOptions, Logprobs, Prompt, Request, RequestId, Scheduler, Token,
     ToolChoice,
 };
+pub use json::{Setting, SettingKind};
 pub use model::{Model, ModelInfo};
+pub use offload::{Adapter, adapters};
 pub use options::LoadOptions;
+pub use perplexity::{Comparison, Judgement, judge as perplexity};
 pub use redpoll_core::DType;
 pub use redpoll_hub::{Progress as DownloadProgress, Stage as DownloadStage};
 pub use redpoll_text::{Message, Role, RoleNames, Tool, ToolCall};
 pub use runner::{Output, Outputs, Runner, Segment};
 pub use state::{CacheOptions, State};
 pub use tokenizer::Tokenizer;
+pub use transcript::Transcript;
+
+/// Locks a mutex whether or not a panic has poisoned it. The engine reports the panic as an error, and no
+/// lock here guards data that one could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

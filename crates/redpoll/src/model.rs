@@ -107,14 +107,15 @@ impl Model {
     ) -> Result<Self, LoadError> {
         let (isa, threads) = (chosen_isa().map_err(LoadError::Other)?, thread_count(options.threads));
         options.apply(&mut checkpoint).map_err(LoadError::Other)?;
-        let gpu = match options.gpu_layers {
+        let gpu = match options.wanted_gpu_layers() {
             0 => None,
             count => {
                 offload::open(options.gpu.as_deref()).map_err(LoadError::Other)?.map(|device| (device, count))
             }
         };
         let network = Network::load(&mut Cpu::new(isa, threads), &checkpoint, options.exact_cache, gpu)?;
-        let info = ModelInfo::of(&checkpoint, network.state_shape, isa).placed_as(&network);
+        let mut info = ModelInfo::of(&checkpoint, network.state_shape, isa).placed_as(&network);
+        info.context = info.context.into_iter().chain(options.context).min();
         let clues = Arc::new(Clues::take(&mut checkpoint, options, fetch_20b));
         let (gpu, language) = (options.gpu.clone(), Arc::default());
         Ok(Self(Arc::new(Loaded { network, isa, info, threads, gpu, clues, language })))
@@ -153,6 +154,16 @@ impl Model {
     /// Whether it can be given messages. If not, as with llama2.c's models, it only continues text.
     pub fn has_chat_template(&self) -> Result<bool> {
         Ok(self.language()?.template.is_some())
+    }
+
+    /// The memory that its weights take.
+    pub(crate) fn memory(&self) -> u64 {
+        self.info().weight_bytes.iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// Fails if it has a GPU that was lost, and so can never run again.
+    pub(crate) fn check_gpu(&self) -> Result<()> {
+        self.0.network.offloaded.iter().try_for_each(|offloaded| offloaded.check())
     }
 
     /// Whether both come from one loaded model, wherever their layers are.
@@ -235,5 +246,18 @@ impl ModelInfo {
     fn placed_as(self, network: &Network) -> Self {
         let gpu = network.offloaded.as_ref().map(|offloaded| offloaded.adapter().to_owned());
         Self { gpu, gpu_layers: network.gpu_layers(), gpu_head: network.head.is_none(), ..self }
+    }
+}
+
+impl Tokenizer {
+    /// The tokenizer that [`Model::load`] would find, without loading the weights.
+    pub fn of_model(name: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        let mut checkpoint = Checkpoint::open(&hub::resolve(name.as_ref(), options)?)?;
+        Ok(Clues::take(&mut checkpoint, options, Some(hub::fetch_20b)).find()?.tokenizer)
+    }
+
+    /// The tokenizer of the Pile models, from the hub or its cache.
+    pub fn pile() -> Result<Self> {
+        Self::open(hub::fetch_20b(&LoadOptions::default())?)
     }
 }

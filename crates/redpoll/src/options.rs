@@ -1,11 +1,16 @@
 //! How a model is loaded.
 
-use std::{env, fmt, path::PathBuf, sync::Arc};
+use std::{
+    env, fmt,
+    io::{self, Write},
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use redpoll_cpu::Isa;
 use redpoll_formats::Checkpoint;
 
-use crate::{DType, DownloadProgress, Error, Result, RoleNames, quantizing::quantize_tensors};
+use crate::{DType, DownloadProgress, Error, Result, RoleNames, lock, offload, quantizing::quantize_tensors};
 
 /// More threads than this are never started: past it they only take memory.
 const MAX_THREADS: usize = 1024;
@@ -17,13 +22,31 @@ pub struct LoadOptions {
     pub(crate) quant: Option<DType>,
     pub(crate) threads: usize,
     pub(crate) exact_cache: bool,
-    pub(crate) gpu_layers: usize,
+    /// `None` if it was never set.
+    gpu_layers: Option<usize>,
+    /// Without `gpu_layers`, every layer goes to the named GPU if the machine has it.
+    prefers_gpu: bool,
     pub(crate) gpu: Option<String>,
     pub(crate) loras: Vec<(PathBuf, Option<f32>)>,
     pub(crate) tuned_state: Option<PathBuf>,
     pub(crate) tokenizer: Option<PathBuf>,
     pub(crate) role_names: Option<RoleNames>,
+    pub(crate) chat_template: Option<String>,
+    pub(crate) context: Option<usize>,
     pub(crate) on_download: Option<DownloadCallback>,
+    before_reading: Option<SizeCheck>,
+}
+
+/// Is told the weights' bytes once, and is then dropped, since a model keeps a copy of its options.
+#[derive(Clone)]
+struct SizeCheck(Arc<Mutex<Option<CheckFn>>>);
+
+type CheckFn = Box<dyn FnOnce(u64) -> Result<()> + Send>;
+
+impl fmt::Debug for SizeCheck {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("SizeCheck")
+    }
 }
 
 #[derive(Clone)]
@@ -66,6 +89,17 @@ impl LoadOptions {
         Self { role_names: Some(names), ..self }
     }
 
+    /// Replaces the model's chat template with this Jinja text.
+    pub fn chat_template(self, source: impl Into<String>) -> Self {
+        Self { chat_template: Some(source.into()), ..self }
+    }
+
+    /// Limits a sequence to this many tokens, if the model allows more. It changes no result, and 0 is
+    /// no limit.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: (tokens > 0).then_some(tokens), ..self }
+    }
+
     /// Calls `report` as files are downloaded.
     pub fn on_download(self, report: impl Fn(DownloadProgress<'_>) + Send + Sync + 'static) -> Self {
         Self { on_download: Some(DownloadCallback(Arc::new(report))), ..self }
@@ -81,7 +115,35 @@ impl LoadOptions {
     /// head too. Without a GPU the model stays on the CPU, and the first to do so says that on
     /// standard error; [`ModelInfo::gpu_layers`](crate::ModelInfo::gpu_layers) tells what happened.
     pub fn gpu_layers(self, layers: usize) -> Self {
-        Self { gpu_layers: layers, ..self }
+        Self { gpu_layers: Some(layers), ..self }
+    }
+
+    /// Sets [`gpu_layers`](Self::gpu_layers) from `REDPOLL_GPU_LAYERS`, for interfaces that have no
+    /// argument for it.
+    pub fn gpu_layers_from_environment(self) -> Result<Self> {
+        Ok(self.gpu_layers(offload::gpu_layers_from_environment()?))
+    }
+
+    pub(crate) fn gpu_if_present(self, name: String) -> Self {
+        Self { prefers_gpu: true, ..self.gpu(name) }
+    }
+
+    /// The layers to run on a GPU. A preferred GPU that is absent gets a notice on standard error.
+    pub(crate) fn wanted_gpu_layers(&self) -> usize {
+        let (None, true, Some(name)) = (self.gpu_layers, self.prefers_gpu, &self.gpu) else {
+            return self.gpu_layers.unwrap_or(0);
+        };
+        let wanted = name.to_lowercase();
+        if offload::adapters().iter().any(|adapter| adapter.name.to_lowercase().contains(&wanted)) {
+            return usize::MAX;
+        }
+        let _ = writeln!(io::stderr(), "redpoll: no GPU is called {name:?}, so the model stays on the CPU");
+        0
+    }
+
+    /// Has loading fail if `check` refuses the memory that the weights will take.
+    pub(crate) fn before_reading(self, check: impl FnOnce(u64) -> Result<()> + Send + 'static) -> Self {
+        Self { before_reading: Some(SizeCheck(Arc::new(Mutex::new(Some(Box::new(check)))))), ..self }
     }
 
     /// Offloads to the adapter whose name contains `name`, in any letter case, rather than to the best.
@@ -105,7 +167,10 @@ impl LoadOptions {
         if let Some(dtype) = self.quant {
             quantize_tensors(&mut checkpoint.tensors, dtype)?;
         }
-        Ok(())
+        match self.before_reading.as_ref().and_then(|check| lock(&check.0).take()) {
+            Some(check) => check(checkpoint.tensors.values().map(|tensor| tensor.byte_len() as u64).sum()),
+            None => Ok(()),
+        }
     }
 }
 

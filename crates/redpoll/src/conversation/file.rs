@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc};
 use serde_json::{Value, json};
 
 use super::Conversation;
-use crate::{Error, ErrorKind, Model, Result, State, generate::Snapshot, internal::json};
+use crate::{Error, ErrorKind, Model, Prompt, Result, State, generate::Snapshot, json};
 
 const VERSION: u64 = 1;
 
@@ -54,7 +54,7 @@ impl Conversation {
 
     fn from_record(model: &Model, state: State, record: &Value) -> Option<Self> {
         let count = |key: &str| usize::try_from(record[key].as_u64()?).ok();
-        let messages = json::messages(&record["messages"]).ok()?;
+        let messages = Prompt::messages_from_json(&record["messages"]).ok()?;
         let tokens: Vec<u32> = serde_json::from_value(record["tokens"].clone()).ok()?;
         let mut conversation = Self {
             is_raw: record["raw"].as_bool()?,

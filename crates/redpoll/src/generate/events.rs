@@ -133,6 +133,10 @@ pub struct Completion {
     pub prompt_time: Duration,
     /// From its first token to its last.
     pub generation_time: Duration,
+    /// These two give the log-probabilities their text. The prompt's tokens are here, but for the first,
+    /// only if they were scored.
+    pub(crate) tokenizer: redpoll_text::Tokenizer,
+    pub(crate) scored_prompt: Vec<u32>,
     /// The states that a conversation asked for.
     pub(crate) snapshots: Vec<Arc<Snapshot>>,
 }

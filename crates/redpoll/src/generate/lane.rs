@@ -62,7 +62,7 @@ impl Lane {
         let (cache, last_mark) = (cache.filter(|_| uses_cache), prompt.shared_tokens().len());
         let Encoded { tokens, mut marks, .. } = prompt;
         // A Llama's last entry in the cache serves all its prefixes, but RWKV's state cannot be cut back.
-        if cache.is_some() && model.info().context.is_none() {
+        if cache.is_some() && model.info().flat_state_len.is_some() {
             marks.extend((0..last_mark).step_by(SNAPSHOT_INTERVAL));
         } else {
             marks.retain(|&mark| mark == last_mark && (keeps_snapshots || cache.is_some()));

@@ -47,7 +47,9 @@ pub struct GenerateOptions {
     pub(super) logprobs: Option<usize>,
     pub(super) stops: Vec<String>,
     pub(super) stop_tokens: Vec<u32>,
-    pub(super) guidance: Option<(f32, Negative)>,
+    ignore_eos: Option<bool>,
+    guidance_scale: Option<f32>,
+    negative: Option<Negative>,
     pub(super) prompt_logprobs: Option<usize>,
     pub(super) schema: Option<String>,
     pub(super) tools: Vec<Tool>,
@@ -62,7 +64,7 @@ pub struct GenerateOptions {
 
 /// What guidance steers away from.
 #[derive(Clone, Debug)]
-pub(super) enum Negative {
+pub(crate) enum Negative {
     Prompt(Prompt),
     /// Text that takes the form of the request's own prompt.
     Text(String),
@@ -119,6 +121,8 @@ impl GenerateOptions {
         penalty_decay: f32,
         /// Makes the draws repeatable. Without it, every request gets a new seed.
         seed: u64,
+        /// Bans the tokens that end a text or a turn, so that only a limit or a stop string ends it.
+        ignore_eos: bool,
         /// Whether a reply to messages starts with reasoning. By default the model decides.
         thinking: bool,
         /// Turns thinking on, and ends it after this many tokens. 0 turns it off.
@@ -210,13 +214,33 @@ impl GenerateOptions {
     /// Classifier-free guidance: continues `negative` with the same tokens, and samples from
     /// `scale · logits + (1 − scale) · its logits`. A scale of 1 is no guidance.
     pub fn guidance(self, scale: f32, negative: impl Into<Prompt>) -> Self {
-        Self { guidance: Some((scale, Negative::Prompt(negative.into()))), ..self }
+        self.guidance_scale(scale).negative(Negative::Prompt(negative.into()))
     }
 
     /// As [`guidance`](Self::guidance), with a text that takes the form of the prompt. Beside messages
     /// it is a user's turn after their system messages, and beside any other prompt it is raw.
     pub fn guidance_text(self, scale: f32, negative: impl Into<String>) -> Self {
-        Self { guidance: Some((scale, Negative::Text(negative.into()))), ..self }
+        self.guidance_scale(scale).negative(Negative::Text(negative.into()))
+    }
+
+    pub(crate) fn guidance_scale(self, scale: f32) -> Self {
+        Self { guidance_scale: Some(scale), ..self }
+    }
+
+    pub(crate) fn negative(self, negative: Negative) -> Self {
+        Self { negative: Some(negative), ..self }
+    }
+
+    /// The scale and the negative prompt, if there is to be guidance.
+    pub(crate) fn steering(&self) -> Result<Option<(f32, &Negative)>> {
+        let lacking =
+            |field| Error::invalid("guidance needs both `cfg_scale` and `negative_prompt`").about(field);
+        match (self.guidance_scale, &self.negative) {
+            (None, None) | (Some(1.0), _) => Ok(None),
+            (Some(scale), Some(negative)) => Ok(Some((scale, negative))),
+            (Some(_), None) => Err(lacking("cfg_scale")),
+            (None, Some(_)) => Err(lacking("negative_prompt")),
+        }
     }
 
     pub(crate) fn thinking_mode(&self) -> Thinking {
@@ -270,7 +294,7 @@ impl GenerateOptions {
         within("penalty_decay", self.penalty_decay, 0.0..=1.0)?;
         within("logprobs", self.logprobs.map(|count| count as f32), 0.0..=256.0)?;
         within("prompt_logprobs", self.prompt_logprobs.map(|count| count as f32), 0.0..=256.0)?;
-        within("the guidance scale", self.guidance.as_ref().map(|(scale, _)| *scale), -100.0..=100.0)
+        within("the guidance scale", self.guidance_scale, -100.0..=100.0)
             .map_err(|error| error.about("guidance"))?;
         for &(token, bias) in &self.biases {
             check_tokens("the biased or banned token", &[token], vocab_size)
@@ -282,7 +306,7 @@ impl GenerateOptions {
     }
 
     pub(super) fn sampler(&self, info: &ModelInfo, language: &Language, is_chat: bool) -> Result<Sampler> {
-        let is_rwkv = info.context.is_none();
+        let is_rwkv = info.flat_state_len.is_some();
         let usual = if is_rwkv {
             self.usual_for_rwkv(info, is_chat)
         } else {
@@ -311,7 +335,8 @@ impl GenerateOptions {
         };
         let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         let random = if self.as_llama2c { Random::Xorshift(seed) } else { Random::SplitMix(seed) };
-        let unused = language.unused_ids.iter().map(|&token| (token, f32::NEG_INFINITY));
+        let endings = if self.ignore_eos == Some(true) { language.tokenizer.eos() } else { &[] };
+        let unused = language.unused_ids.iter().chain(endings).map(|&token| (token, f32::NEG_INFINITY));
         Ok(Sampler::new(self.biases.iter().copied().chain(unused).collect(), penalties, draw, random))
     }
 

@@ -88,8 +88,10 @@ impl Reply {
             max_tokens: options.token_limit(is_chat),
             alternatives: options.logprobs,
             prompt_alternatives: options.prompt_logprobs,
-            tokenizer,
+            tokenizer: tokenizer.clone(),
             completion: Completion {
+                tokenizer,
+                scored_prompt: options.prompt_logprobs.map(|_| prompt[1..].to_vec()).unwrap_or_default(),
                 text: String::new(),
                 reasoning: String::new(),
                 tool_calls: Vec::new(),

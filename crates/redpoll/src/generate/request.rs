@@ -225,8 +225,8 @@ impl Request {
         guide::check_tools(options)?;
         let encoded =
             prompt.encode(model, options, "the prompt").map_err(|error| error.about(prompt.field()))?;
-        let guidance = match &options.guidance {
-            Some((scale, negative)) if *scale != 1.0 => {
+        let guidance = match options.steering()? {
+            Some((scale, negative)) => {
                 let mut negative = negative.beside(&prompt);
                 // Both prompts are followed by the same reply, and so by its start.
                 if let (false, Prompt::Messages(turns)) = (encoded.prefill.is_empty(), negative.to_mut())
@@ -235,7 +235,7 @@ impl Request {
                     turns.push(Message::assistant(&encoded.prefill));
                 }
                 let negative = negative.encode(model, options, "the negative prompt");
-                Some((*scale, negative.map_err(|error| error.about("negative_prompt"))?))
+                Some((scale, negative.map_err(|error| error.about("negative_prompt"))?))
             }
             _ => None,
         };
@@ -286,6 +286,10 @@ impl Request {
         self.start = start.filter(|_| self.reply.prompt_alternatives.is_none());
         self.keeps_snapshots = true;
         Ok(())
+    }
+
+    pub(crate) fn model(&self) -> &Model {
+        &self.model
     }
 
     /// The tokens that the model will read.

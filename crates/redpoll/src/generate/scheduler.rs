@@ -12,7 +12,7 @@ use crate::{
 
 /// The prompt tokens in a step while another request is generating: enough for the matrix kernels'
 /// full speed, and few enough that its stream does not stall.
-const SHARED_STEP_ROWS: usize = 64;
+pub(crate) const SHARED_STEP_ROWS: usize = 64;
 
 /// Names a request within its [`Scheduler`]. Later requests have greater ids, and none is reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -75,6 +75,10 @@ impl Scheduler {
             segments: Vec::new(),
             readers: Vec::new(),
         }
+    }
+
+    pub(crate) fn within(model: &Model, threads: usize, _: &crate::budget::Budget) -> Self {
+        Self::new(model, threads)
     }
 
     /// Runs up to this many requests at once, 16 by default. Others wait their turn, and hold no state
@@ -258,7 +262,7 @@ impl Scheduler {
             (sequence.outcome, has_failed) = (Some(Err(error.clone())), true);
         }
         // RWKV's states are all of one size, so there the newest gives way.
-        let grows = self.runner.model().info().context.is_some();
+        let grows = self.runner.model().info().flat_state_len.is_none();
         let in_step =
             self.running.iter_mut().filter(|sequence| sequence.lanes.iter().any(|lane| lane.rows > 0));
         let largest =

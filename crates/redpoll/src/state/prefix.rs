@@ -48,6 +48,10 @@ impl CacheOptions {
     pub fn folder_bytes(self, bytes: u64) -> Self {
         Self { folder_bytes: bytes, ..self }
     }
+
+    pub(crate) fn is_off(&self) -> bool {
+        self.memory_bytes == 0 && self.folder.is_none()
+    }
 }
 
 /// Keeps one model's states, so that a prompt which starts like an earlier one is not read again.

@@ -1,12 +1,14 @@
-//! The parts of the `rwkv` package and of rwkv.cpp's scripts that their callers drive by hand.
+//! What Redpoll's stand-ins for rwkv.cpp, llama2.c and the `rwkv` package need in order to behave as those do.
+//!
+//! This module serves the libraries in this repository, and may change with them.
 
 use std::{collections::BTreeMap, path::Path};
 
-use redpoll_formats::Checkpoint;
+use redpoll_formats::{Checkpoint, ErrorKind as FileErrorKind};
 use redpoll_text::EncodeOptions;
 
 use crate::{
-    Error, LoadOptions, Result, Tokenizer, hub, network,
+    Error, GenerateOptions, LoadOptions, Model, Result, Runner, State, Tokenizer, hub, network,
     sampler::{Draw, Logits, Penalties, Random, Sampler, Step},
 };
 
@@ -86,4 +88,30 @@ pub fn encode_with_controls(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32
 pub fn layer_count(name: &Path) -> Result<usize> {
     let checkpoint = Checkpoint::open(&hub::resolve(name, &LoadOptions::default())?)?;
     Ok(network::layer_count(&checkpoint.architecture))
+}
+
+/// Loads a checkpoint that the caller has opened from `path`, and perhaps changed.
+pub fn model_from_checkpoint(checkpoint: Checkpoint, path: &Path, options: &LoadOptions) -> Result<Model> {
+    Model::from_checkpoint(checkpoint, path, options)
+}
+
+/// Samples exactly as llama2.c does, with its random generator. Of the filters, only top-p applies.
+pub fn sample_as_llama2c(mut options: GenerateOptions) -> GenerateOptions {
+    options.as_llama2c = true;
+    options
+}
+
+/// What exactly was wrong with a model file, if that is what `error` is about.
+pub fn file_error_kind(error: &Error) -> Option<FileErrorKind> {
+    error.file_kind
+}
+
+/// [`State::import_flat`] on the runner's threads.
+pub fn import_flat(runner: &mut Runner, state: &mut State, flat: &[f32]) -> Result<()> {
+    state.import_flat_on(flat, Some(runner.cpu.pool()))
+}
+
+/// [`State::export_flat`] on the runner's threads.
+pub fn export_flat(runner: &mut Runner, state: &State, flat: &mut [f32]) -> Result<()> {
+    state.export_flat_on(flat, Some(runner.cpu.pool()))
 }
