@@ -1,206 +1,153 @@
-// The chat page. Text from the model or the server reaches the document only as text nodes.
+// The chat page: what each of the user's actions does. The address names the open chat.
 
-const byId = (id) => document.getElementById(id);
-const [scroller, turns, message, notice, settings, key] =
-  ["scroller", "turns", "message", "notice", "settings", "key"].map(byId);
-const form = settings.querySelector("form");
+import { addChat, createChat, findChat, newChatId, removeChat, saveChat, watchOtherTabs } from "./chats.js";
+import { focusComposer, loadDraft, saveDraft, setUpComposer, showComposer } from "./composer.js";
+import { byId } from "./dom.js";
+import { exportJson, exportMarkdown } from "./export.js";
+import { preferModel, refreshModels } from "./models.js";
+import { offerUndo, showNotice, withdrawUndo } from "./notices.js";
+import { answer, isAnswering, stopAnswering } from "./replies.js";
+import { followEnd } from "./scrolling.js";
+import { setUpSidebar, showSidebar } from "./sidebar.js";
+import { showTranscript } from "./transcript.js";
 
-let history = [];
-let takesMessages = true;
-/** The AbortController of the reply that is being written. */
-let running = null;
+/** The open chat, or undefined for a new one, which is created by its first message. */
+const openChat = () => findChat(location.hash.slice(1));
 
-function showNotice(text) {
-  notice.textContent = text;
-  notice.hidden = !text;
+function drawTranscript() {
+  showTranscript(openChat(), isAnswering(openChat()), { askAgain, removeTurn });
 }
 
-async function call(path, init = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if (key.value) headers.Authorization = `Bearer ${key.value.trim()}`;
-  const response = await fetch(`v1/${path}`, { ...init, headers });
-  byId("key-hint").hidden = response.status !== 401;
-  if (response.ok) return response;
-  if (response.status === 401 && !settings.open) {
-    settings.showModal();
-    key.focus();
+function draw() {
+  const chat = openChat();
+  drawTranscript();
+  showSidebar(chat);
+  showComposer(chat, isAnswering(chat));
+  byId("export").disabled = !chat;
+}
+
+let isDrawingDue = false;
+let pauseMilliseconds = 0;
+
+/** Draws a growing reply. The model often shares the CPU, so drawing gets at most a tenth of the time. */
+function drawSoon() {
+  if (isDrawingDue) return;
+  isDrawingDue = true;
+  const drawAndTime = () => {
+    const start = performance.now();
+    isDrawingDue = false;
+    drawTranscript();
+    pauseMilliseconds = Math.max(80, 10 * (performance.now() - start));
+  };
+  setTimeout(() => requestAnimationFrame(drawAndTime), pauseMilliseconds);
+}
+
+function goTo(chat) {
+  if (chat !== openChat()) history.pushState(null, "", chat ? `#${chat.id}` : location.pathname);
+  draw();
+  focusComposer();
+}
+
+function followAddress() {
+  const model = openChat()?.turns.at(-1)?.model;
+  if (model) preferModel(model);
+  draw();
+  focusComposer();
+}
+
+async function ask(chat, question) {
+  showNotice("");
+  withdrawUndo();
+  const answering = answer(chat, question, drawSoon);
+  goTo(chat);
+  followEnd();
+  await answering;
+  draw();
+}
+
+function offerTurnsBack(text, chat, turns) {
+  offerUndo(text, () => {
+    stopAnswering(chat);
+    chat.turns = turns;
+    saveChat(chat);
+    goTo(findChat(chat.id));
+  });
+}
+
+/** Asks again from a turn. If others follow it, that starts a new chat, so that they are not lost. */
+function askAgain(index, question) {
+  const chat = openChat();
+  const { turns } = chat;
+  if (index < turns.length - 1) {
+    ask(createChat(turns.slice(0, index)), question);
+    return;
   }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  chat.turns = turns.slice(0, index);
+  ask(chat, question);
+  if (turns[index].answer) offerTurnsBack("The reply was replaced.", chat, turns);
 }
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the reply ended.");
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+function removeTurn(index) {
+  const chat = openChat();
+  const { turns } = chat;
+  if (turns.length === 1) {
+    deleteChat(chat);
+    return;
   }
+  chat.turns = turns.toSpliced(index, 1);
+  saveChat(chat);
+  goTo(chat);
+  offerTurnsBack("The message was deleted.", chat, turns);
 }
 
-function requestFor(text) {
-  const { system, thinking, state, ...numbers } = Object.fromEntries(new FormData(form));
-  const body = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
-  for (const [name, value] of Object.entries(numbers)) {
-    if (value) body[name] = Number(value);
+function deleteChat(chat) {
+  const draft = loadDraft(chat);
+  stopAnswering(chat);
+  removeChat(chat);
+  saveDraft(chat, "");
+  goTo(openChat());
+  offerUndo("The chat was deleted.", () => {
+    addChat(chat);
+    saveDraft(chat, draft);
+    goTo(chat);
+  });
+}
+
+/** Another tab has changed a chat while this one writes to it. Both versions are kept, as two chats. */
+function splitOff(chat) {
+  const wasOpen = openChat()?.id === chat.id;
+  const draft = loadDraft(chat);
+  chat.id = newChatId();
+  addChat(chat);
+  saveDraft(chat, draft);
+  if (wasOpen) history.replaceState(null, "", `#${chat.id}`);
+}
+
+watchOtherTabs((displaced) => {
+  if (isAnswering(displaced)) {
+    if (findChat(displaced.id)) splitOff(displaced);
+    else stopAnswering(displaced);
   }
-  if (state) body.state = state;
-  if (!takesMessages) return ["completions", { ...body, prompt: text }];
-  if (thinking) body.thinking = thinking === "on";
-  const opening = system.trim() ? [{ role: "system", content: system }] : [];
-  return ["chat/completions", { ...body, messages: [...opening, ...history, { role: "user", content: text }] }];
-}
+  draw();
+});
 
-/** Keeps the end in view through `change`, unless the reader has scrolled away from it. */
-function following(change) {
-  const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
-  change();
-  if (isAtEnd) scroller.scrollTop = scroller.scrollHeight;
-}
-
-class Reply {
-  constructor() {
-    this.element = byId("reply").content.firstElementChild.cloneNode(true);
-    this.element.ariaBusy = "true";
-    this.details = this.element.querySelector("details");
-    this.reasoning = this.element.querySelector(".reasoning").appendChild(new Text());
-    this.answer = this.element.querySelector(".answer").appendChild(new Text());
-    this.tokens = 0;
-  }
-
-  add({ choices: [choice], usage, timings }) {
-    const reasoning = choice?.delta?.reasoning_content;
-    const answer = choice?.delta?.content ?? choice?.text;
-    if (reasoning) {
-      if (this.details.hidden) Object.assign(this.details, { hidden: false, open: true });
-      this.reasoning.appendData(reasoning);
-    }
-    if (answer) {
-      if (!this.answer.length) this.details.open = false;
-      this.answer.appendData(answer);
-    }
-    if (choice?.finish_reason === "length") this.ending = "cut short by the token limit";
-    if (usage?.completion_tokens > this.tokens) {
-      this.tokens = usage.completion_tokens;
-      this.first ??= { time: performance.now(), tokens: this.tokens };
-      this.speed = (1000 * (this.tokens - this.first.tokens)) / (performance.now() - this.first.time);
-    }
-    // The server's own figure, which comes last, is free of the network's delays.
-    this.speed = timings?.predicted_per_second ?? this.speed;
-    this.showFigures();
-  }
-
-  showFigures() {
-    const count = this.tokens && `${this.tokens} ${this.tokens === 1 ? "token" : "tokens"}`;
-    const speed = Number.isFinite(this.speed) && this.speed && `${this.speed.toFixed(1)} tokens/s`;
-    this.element.querySelector(".figures").textContent = [count, speed, this.ending].filter(Boolean).join(" · ");
-  }
-}
-
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-}
-
-function setMessage(text) {
-  if (message.value !== text) message.value = text;
-  message.style.height = "auto";
-  message.style.height = `${message.scrollHeight}px`;
-}
-
-async function send(text) {
-  const question = Object.assign(document.createElement("article"), { className: "user", textContent: text });
-  const reply = new Reply();
-  turns.append(question, reply.element);
-  scroller.scrollTop = scroller.scrollHeight;
-  setRunning(new AbortController());
-  const { signal } = running;
-  try {
-    const [path, body] = requestFor(text);
-    const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });
-    for await (const chunk of chunks(response)) following(() => reply.add(chunk));
-  } catch (error) {
-    reply.ending = signal.aborted ? "stopped" : "failed";
-    if (!signal.aborted) showNotice(error.message);
-  }
-  setRunning(null);
-  reply.element.ariaBusy = "false";
-  reply.showFigures();
-  if (!question.isConnected) return;
-  if (reply.ending === "failed" && !reply.tokens) {
-    // The turn did not happen, so its text goes back to be sent again.
-    question.remove();
-    reply.element.remove();
-    setMessage(message.value || text);
-  } else {
-    history.push({ role: "user", content: text }, { role: "assistant", content: reply.answer.data });
-  }
-}
-
-async function describeModel() {
-  try {
-    const [model, ...states] = (await (await call("models")).json()).data;
-    byId("model").textContent = model.id;
-    takesMessages = model.has_chat_template;
-    if (!takesMessages) byId("greeting").textContent = "This model has no chat template. It continues your text.";
-    const chosen = form.elements.state.value;
-    const options = states.map(({ id }) => new Option(id, id, false, id === chosen));
-    form.elements.state.replaceChildren(new Option("None", ""), ...options);
-    byId("state-choice").hidden = !states.length;
-    showNotice("");
-  } catch (error) {
-    showNotice(error.message);
-  }
-}
-
-byId("composer").addEventListener("submit", (event) => {
+// A button often gives its place to another, such as Send to Stop, which a double click would press too.
+function ignoreRepeatedClick(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
   event.preventDefault();
-  const text = message.value;
-  if (running || !text.trim()) return;
-  setMessage("");
-  showNotice("");
-  send(text);
-});
-message.addEventListener("input", () => setMessage(message.value));
-message.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    message.form.requestSubmit();
-  }
-});
-byId("stop").addEventListener("click", () => {
-  running?.abort();
-  message.focus();
-});
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  history = [];
-  turns.replaceChildren();
-  showNotice("");
-  message.focus();
-});
-byId("open-settings").addEventListener("click", () => settings.showModal());
-settings.addEventListener("close", () => {
-  localStorage.setItem("settings", JSON.stringify(Object.fromEntries(new FormData(form))));
-  // The key is forgotten with the tab.
-  sessionStorage.setItem("key", key.value);
-  if (key.value || byId("key-hint").hidden) describeModel();
-});
-
-try {
-  key.value = sessionStorage.getItem("key") ?? "";
-  for (const [name, value] of Object.entries(JSON.parse(localStorage.getItem("settings")) ?? {})) {
-    if (name !== "state" && form.elements[name]) form.elements[name].value = value;
-  }
-} catch {
-  // Storage is blocked, or holds something else. The defaults serve.
+  event.stopPropagation();
 }
-describeModel();
+addEventListener("mousedown", ignoreRepeatedClick, { capture: true });
+addEventListener("click", ignoreRepeatedClick, { capture: true });
+
+setUpComposer({
+  send: (question) => ask(openChat() ?? createChat([]), question),
+  stop: () => stopAnswering(openChat()),
+});
+setUpSidebar({ newChat: () => goTo(undefined), deleteChat });
+byId("export-markdown").addEventListener("click", () => exportMarkdown(openChat()));
+byId("export-json").addEventListener("click", () => exportJson(openChat()));
+addEventListener("hashchange", followAddress);
+
+followAddress();
+refreshModels().catch((error) => showNotice(error.message));

@@ -17,9 +17,29 @@ macro_rules! served {
 /// Each file's path, media type and content.
 const FILES: &[(&str, &str, &str)] = &[
     ("/", HTML, include_str!("../page/index.html")),
+    served!("access.js", SCRIPT),
+    served!("api.js", SCRIPT),
     served!("chat.css", CSS),
     served!("chat.js", SCRIPT),
+    served!("chats.js", SCRIPT),
+    served!("clipboard.js", SCRIPT),
+    served!("composer.js", SCRIPT),
+    served!("dom.js", SCRIPT),
+    served!("export.js", SCRIPT),
     served!("icon.svg", SVG),
+    served!("markdown.js", SCRIPT),
+    served!("models.js", SCRIPT),
+    served!("notices.js", SCRIPT),
+    served!("replies.js", SCRIPT),
+    served!("scrolling.js", SCRIPT),
+    served!("settings.js", SCRIPT),
+    served!("sidebar.js", SCRIPT),
+    served!("storage.js", SCRIPT),
+    served!("textbox.js", SCRIPT),
+    served!("transcript.js", SCRIPT),
+    served!("turn.js", SCRIPT),
+    served!("turns.css", CSS),
+    served!("vendor/markdown-it.esm.min.mjs", SCRIPT),
 ];
 
 /// A route for each of the page's files.
