@@ -11,6 +11,7 @@ mod log;
 mod metrics;
 mod options;
 mod os;
+mod page;
 #[cfg(test)]
 mod tests;
 mod worker;

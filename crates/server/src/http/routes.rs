@@ -20,20 +20,13 @@ use crate::{
     metrics,
 };
 
-const PAGE: [(&str, &str, &str); 4] = [
-    ("/", "text/html; charset=utf-8", include_str!("../../page/index.html")),
-    ("/chat.css", "text/css; charset=utf-8", include_str!("../../page/chat.css")),
-    ("/chat.js", "text/javascript; charset=utf-8", include_str!("../../page/chat.js")),
-    ("/icon.svg", "image/svg+xml", include_str!("../../page/icon.svg")),
-];
-
 /// The page gets only its own files, and Trusted Types keep any script from turning text into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'";
 
 pub fn router(app: Arc<App>) -> Router {
-    let mut router = Router::new()
+    Router::new()
         .route("/v1/chat/completions", post(api::generate::<Chat>))
         .route("/v1/completions", post(api::generate::<Completions>))
         .route("/v1/embeddings", post(api::embed))
@@ -41,11 +34,8 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/models/{*name}", get(api::describe_model))
         .route("/metrics", get(metrics))
         .route_layer(from_fn_with_state(app.clone(), guard::check_key))
-        .route("/health", get(health));
-    for (path, kind, text) in PAGE {
-        router = router.route(path, get(([(header::CONTENT_TYPE, kind)], text)));
-    }
-    router
+        .route("/health", get(health))
+        .merge(crate::page::routes())
         .fallback(async || {
             let message = "there is no such route; OpenAI's clients need a base URL that ends in /v1";
             ApiError::new(StatusCode::NOT_FOUND, "unknown_route", message)
