@@ -7,15 +7,15 @@ use redpoll_core::{DType, quantize::Rounding};
 use crate::{
     Architecture, Checkpoint, Format, RwkvVersion, Tensor, Tensors,
     checkpoint::folder_of,
+    decoder::{EMBEDDING, HEAD},
     error::{Quoted, Result, ensure, error},
-    llama::{EMBEDDING, HEAD},
     rwkv::{
         self,
         dialect::{Dialect, blinkdl_name},
     },
     settings::Settings,
     tensor::ByName,
-    transformers::open_weights,
+    transformers::{decoder::adapter_target, open_weights},
 };
 
 /// How a pair of factors is stored. The update is `B · A`, with `A` as `[rank, in]`.
@@ -106,7 +106,7 @@ impl Checkpoint {
         adapter.rename(|name| {
             name.strip_prefix("base_model.model.").unwrap_or(name).replace(".base_layer.", ".")
         })?;
-        let pairs = take_pairs(&mut adapter)?;
+        let mut pairs = take_pairs(&mut adapter)?;
         ensure!(!pairs.is_empty(), Invalid, "this is not a LoRA adapter: it has no lora_A tensor");
 
         let mut tensors = self.tensors.clone();
@@ -119,7 +119,14 @@ impl Checkpoint {
                 dialect.adopt(&mut adapter, Some(config.version))?;
                 rwkv::reshape(&mut adapter, config)?;
             }
-            Architecture::Llama(_) => {
+            Architecture::Encoder(_) => return Err(error!(Unsupported, "an encoder cannot take an adapter")),
+            Architecture::Decoder(config) => {
+                for pair in &mut pairs {
+                    pair.target = adapter_target(config.family, &pair.target)?;
+                }
+                for (name, tensor) in std::mem::take(&mut adapter) {
+                    adapter.add(adapter_target(config.family, &name)?, tensor)?;
+                }
                 // An adapter changes the embedding and the head separately, so it ends their tie.
                 let mut changed = pairs.iter().map(|pair| &pair.target).chain(adapter.keys());
                 if changed.any(|name| name == EMBEDDING || name == HEAD) {

@@ -44,13 +44,15 @@ impl fmt::Display for Format {
     }
 }
 
-/// A model's settings and tensors. Opening one reads only headers, and clones share the files.
+/// A model's settings and tensors. Clones share the files.
+///
+/// Opening one reads only headers, unless a head that is said to be tied must be compared with the embedding.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Checkpoint {
     /// The container that it came from.
     pub format: Format,
-    /// Its counts are non-zero and, but for a Llama's context, backed by tensors of that size.
+    /// Its counts are non-zero and, but for a decoder's context, backed by tensors of that size.
     pub architecture: Architecture,
     /// The weights. Matrices are `[out, in]`. Names that are not known are kept, and only the shapes
     /// that `architecture` rests on have been checked.
@@ -60,7 +62,8 @@ pub struct Checkpoint {
     /// `[H]`. `att.x_rwkvag` is `[6, C]` and `att.time_maa_w2` is `[5, C, D]`. A tuned
     /// `att.time_state` is `[H, key, value]` in v5 and v6, and `[H, value, key]` in v7.
     ///
-    /// Llama has Hugging Face's names and RoPE pairs; `lm_head.weight` is absent exactly when tied.
+    /// The others' tensors are listed with [`DecoderConfig`](crate::DecoderConfig) and
+    /// [`EncoderConfig`](crate::EncoderConfig).
     pub tensors: Tensors,
     /// A GGUF file's keys and values; empty for other formats.
     pub metadata: Metadata,
@@ -97,14 +100,15 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
 
 fn open_file(path: &Path) -> Result<Checkpoint> {
     let folder = folder_of(path);
-    let checkpoint = read(&Source::open(path)?, Some(folder))?;
+    let checkpoint = read(&Source::open(path)?, Some(path))?;
     Ok(Checkpoint { folder: folder.to_owned(), ..checkpoint })
 }
 
-fn read(source: &Source, folder: Option<&Path>) -> Result<Checkpoint> {
+fn read(source: &Source, path: Option<&Path>) -> Result<Checkpoint> {
+    let folder = path.map(folder_of);
     let checkpoint = match detect(source)? {
         Format::Ggmf => ggmf::read(source),
-        Format::Gguf => gguf::read(source),
+        Format::Gguf => gguf::read(source, path),
         Format::Llama2c => llama2c::read(source),
         Format::Safetensors => transformers::read(folder, Format::Safetensors, safetensors::read(source)?),
         Format::PyTorch => transformers::read(folder, Format::PyTorch, pytorch::read(source)?),
@@ -121,6 +125,14 @@ fn open_folder(folder: &Path) -> Result<Checkpoint> {
     }
     let entries = fs::read_dir(folder).map_err(|cause| Error::cannot_open(folder, &cause))?;
     let mut files: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
+    // A split model counts once, and the file that lets a model see images is no model itself.
+    let is_projector =
+        |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("mmproj"));
+    files.retain(|path| !is_projector(path));
+    files.retain(|path| {
+        let first = gguf::first_part(path);
+        first == *path || !first.exists()
+    });
     files.sort();
     let files_that = |test: fn(&[u8]) -> bool| {
         files.iter().filter(move |path| Source::open(path).is_ok_and(|source| test(&source)))

@@ -13,8 +13,7 @@ pub(crate) fn is_lfs_pointer(bytes: &[u8]) -> bool {
 /// The format of a file, or what it is instead of a model.
 pub(crate) fn detect(bytes: &[u8]) -> Result<Format> {
     let start = &bytes[..bytes.len().min(256)];
-    let text =
-        start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start().to_ascii_lowercase();
+    let text = encoding_rs::UTF_8.decode(start).0.trim_ascii_start().to_ascii_lowercase().into_bytes();
     match start {
         _ if start.starts_with(ggmf::MAGIC) => Ok(Format::Ggmf),
         _ if start.starts_with(gguf::MAGIC) => Ok(Format::Gguf),

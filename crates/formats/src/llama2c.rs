@@ -3,9 +3,9 @@
 use redpoll_core::DType;
 
 use crate::{
-    Architecture, Checkpoint, Format, LlamaConfig, Rope, Tensor, Tensors,
+    Architecture, Checkpoint, DecoderConfig, Family, Format, LayerConfig, Rope, Tensor, Tensors,
+    decoder::{EMBEDDING, HEAD, LAYER, arrange},
     error::{Result, ensure, error},
-    llama::{self, EMBEDDING, HEAD, LAYER},
     source::{Cursor, Source},
     tensor::{byte_size, f32_bytes},
 };
@@ -28,7 +28,8 @@ const FIELDS: [(&str, i32); 7] = [
 struct Header {
     /// 0 is the legacy format.
     version: u32,
-    config: LlamaConfig,
+    /// The values of the [`FIELDS`].
+    sizes: [usize; 7],
     tied: bool,
     /// Values to a scale in version 2.
     group: usize,
@@ -59,27 +60,30 @@ fn read_header(cursor: &mut Cursor) -> Result<Header> {
         (tied, group) = (flag != [0], size as usize);
         cursor.take(VERSIONED_HEADER_SIZE - cursor.position()).ok_or_else(short)?;
     }
-    let [width, hidden, layers, heads, kv_heads, vocab, context] = sizes;
+    let [width, _, _, heads, kv_heads, ..] = sizes;
     ensure!(width.is_multiple_of(heads), Invalid, "n_heads = {heads} does not divide dim = {width}");
     ensure!(
         heads.is_multiple_of(kv_heads),
         Invalid,
         "n_kv_heads = {kv_heads} does not divide n_heads = {heads}"
     );
-    let (head_size, rope) = (width / heads, Rope::plain(10_000.0));
-    let config = LlamaConfig {
+    Ok(Header { version, sizes, tied, group })
+}
+
+fn config(header: &Header) -> Result<DecoderConfig> {
+    let [width, hidden, layers, heads, kv_heads, vocab, context] = header.sizes;
+    let head_size = width / heads;
+    ensure!(head_size.is_multiple_of(2), Invalid, "the head size of {head_size} is odd");
+    Ok(DecoderConfig {
+        family: Family::Llama,
         vocab,
         width,
-        hidden,
-        layers,
-        heads,
-        kv_heads,
-        head_size,
         context,
         norm_eps: 1e-5,
-        rope,
-    };
-    Ok(Header { version, config, tied, group })
+        embedding_scale: 1.0,
+        ropes: vec![Rope::plain(head_size, 10_000.0)],
+        layers: vec![LayerConfig::plain(heads, kv_heads, head_size, hidden); layers],
+    })
 }
 
 /// The legacy format's unused table of sines and cosines.
@@ -88,7 +92,8 @@ const ROPE_TABLE: &str = "freq_cis";
 /// Names and shapes in file order. They are made one at a time, so that a false number of layers
 /// costs nothing.
 fn layout(header: &Header) -> impl Iterator<Item = (String, Vec<usize>)> {
-    let LlamaConfig { vocab, width, hidden, layers, kv_heads, head_size, context, .. } = header.config;
+    let [width, hidden, layers, heads, kv_heads, vocab, context] = header.sizes;
+    let head_size = width / heads;
     let one = |name: &str, shape: &[usize]| vec![(name.to_owned(), shape.to_vec(), 1)];
     let each =
         |name: &str, shape: &[usize]| vec![(format!("{LAYER}#.{name}.weight"), shape.to_vec(), layers)];
@@ -131,9 +136,9 @@ pub(crate) fn read(source: &Source) -> Result<Checkpoint> {
     // With no names in the file, a wrong size in the header shows only here.
     let len = source.len();
     ensure!(offset == len, Invalid, "the header's sizes make a llama2.c file of {offset} bytes, not {len}");
-    llama::check(&header.config, &tensors)?;
-    llama::split_rope_pairs(&mut tensors, header.config.head_size)?;
-    Ok(Checkpoint::new(Format::Llama2c, Architecture::Llama(header.config), tensors))
+    let config = config(&header)?;
+    arrange::split_rope_pairs(&mut tensors, &config)?;
+    Ok(Checkpoint::new(Format::Llama2c, Architecture::Decoder(config), tensors))
 }
 
 /// All of a matrix's signed bytes, then an `f32` scale for each `group` of them, across rows.

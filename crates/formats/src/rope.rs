@@ -1,13 +1,34 @@
-//! The ways of stretching rotary position encoding, each reduced to one divisor a frequency.
+//! Rotary position encoding, and the ways of stretching it, each reduced to one divisor a frequency.
 
 use std::f64::consts::TAU;
 
-use crate::{
-    Rope,
-    error::{Result, ensure},
-};
+use crate::error::{Result, ensure};
 
-/// A stretch by some factor of the `trained` context.
+/// Rotary position encoding. For `i < size / 2`, values `i` and `i + size / 2` of each query and key head
+/// turn by `position · base^(−2i / size) / divisors[i]`, and are then multiplied by `magnitude`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// The channels of a head that turn: even, and at most all of them. The rest stay as they are.
+    pub size: usize,
+    /// θ.
+    pub base: f32,
+    /// `size / 2` factors, which express linear, Llama 3 and YaRN scaling; `None` is all ones.
+    pub divisors: Option<Vec<f32>>,
+    /// 1 except under YaRN.
+    pub magnitude: f32,
+    /// Where the divisors came from, if GGUF has keys for that. Only a writer needs it.
+    pub stretch: Option<Stretch>,
+}
+
+/// A stretch of the trained context by some factor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stretch {
+    pub(crate) factor: f64,
+    pub(crate) scaling: Scaling,
+}
+
+/// Which frequencies a [`Stretch`] slows down.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Scaling {
     /// Every frequency alike.
     Linear,
@@ -24,14 +45,19 @@ pub(crate) fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
 }
 
 impl Rope {
-    pub(crate) fn plain(base: f32) -> Self {
-        Self { base, divisors: None, magnitude: 1.0 }
+    /// An encoding with no scaling.
+    pub fn plain(size: usize, base: f32) -> Self {
+        Self { size, base, divisors: None, magnitude: 1.0, stretch: None }
     }
 
-    /// Applies `scaling` on top of the present divisors.
-    pub(crate) fn stretch(&mut self, head_size: usize, factor: f64, scaling: &Scaling) {
-        let (base, size) = (f64::from(self.base), head_size as f64);
-        let stretched_share = |index: f64| match *scaling {
+    /// Applies `stretch` on top of the present divisors.
+    pub(crate) fn apply(&mut self, stretch: Stretch) {
+        let Stretch { factor, scaling } = stretch;
+        let has_keys = self.divisors.is_none() && !matches!(scaling, Scaling::Llama3 { .. });
+        self.stretch = has_keys.then_some(stretch);
+        let base = f64::from(self.base);
+        let size = self.size as f64;
+        let stretched_share = |index: f64| match scaling {
             Scaling::Linear => 1.0,
             Scaling::Llama3 { trained, low, high } => {
                 let turns = trained * base.powf(-2.0 * index / size) / TAU;
@@ -45,14 +71,18 @@ impl Rope {
                 (index - first) / (last - first).max(0.001)
             }
         };
-        let divisors = self.divisors.get_or_insert_with(|| vec![1.0; head_size / 2]);
+        let divisors = self.divisors.get_or_insert_with(|| vec![1.0; self.size / 2]);
         for (index, divisor) in divisors.iter_mut().enumerate() {
             let share = stretched_share(index as f64).clamp(0.0, 1.0);
             *divisor = (f64::from(*divisor) / (share / factor + (1.0 - share))) as f32;
         }
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self, head_size: usize) -> Result<()> {
+        let Self { size, base, .. } = *self;
+        let fits = (2..=head_size).contains(&size) && size.is_multiple_of(2);
+        ensure!(fits, Invalid, "RoPE cannot turn {size} of a head's {head_size} channels");
+        ensure!(base.is_finite() && base > 1.0, Invalid, "the RoPE base is {base}");
         let mut numbers = self.divisors.iter().flatten().chain([&self.magnitude]);
         let sound = numbers.all(|number| number.is_finite() && *number > 0.0);
         ensure!(sound, Invalid, "the RoPE scaling has a factor that is not a positive number");

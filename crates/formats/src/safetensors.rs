@@ -7,6 +7,7 @@ use crate::{
     Tensor, Tensors,
     error::{Result, error},
     source::{Cursor, Source},
+    transformers::is_position_list,
 };
 
 pub(crate) fn read(source: &Source) -> Result<Tensors> {
@@ -18,6 +19,7 @@ pub(crate) fn read(source: &Source) -> Result<Tensors> {
     let table: Metadata =
         serde_json::from_slice(header).map_err(|cause| error!(Invalid, "the header is damaged: {cause}"))?;
     let mut entries: Vec<_> = table.tensors().into_iter().collect();
+    entries.retain(|(name, _)| !is_position_list(name));
     entries.sort_by_key(|(_, info)| info.data_offsets);
     let tensors = entries.into_iter().map(|(name, info)| {
         let dtype = match info.dtype {

@@ -123,6 +123,29 @@ impl Tensor {
         Ok(values)
     }
 
+    /// Fails unless the outermost axis has `rows` entries, each of whole blocks.
+    pub(crate) fn expect_rows(&self, rows: usize) -> Result<()> {
+        let fits = self.shape.first() == Some(&rows) && (self.shape.len() > 1 || !self.dtype.is_quantized());
+        ensure!(fits, BadShape, "its shape is {:?}, but the settings give {rows} rows", self.shape);
+        Ok(())
+    }
+
+    /// Some entries of the outermost axis, which must exist and be whole blocks. Stored data is not copied.
+    pub(crate) fn slice_rows(&self, rows: Range<usize>) -> Self {
+        let row_bytes = self.byte_len() / self.shape[0];
+        let bytes = rows.start * row_bytes..rows.end * row_bytes;
+        let shape = [&[rows.len()], &self.shape[1..]].concat();
+        match &self.data {
+            Data::Stored(source, whole) => {
+                let data = Data::Stored(source.clone(), whole.start + bytes.start..whole.start + bytes.end);
+                Self { dtype: self.dtype, shape, data }
+            }
+            Data::Computed(_) => self
+                .clone()
+                .derive(self.dtype, &shape, move |whole| Ok(whole.bytes()?[bytes.clone()].to_vec())),
+        }
+    }
+
     /// The same data under another shape.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
         let fits = byte_size(self.dtype, shape).is_ok_and(|size| size == self.byte_len());
@@ -187,6 +210,8 @@ pub(crate) trait ByName {
     /// Replaces each tensor by what `change` makes of it.
     fn update(&mut self, change: impl FnMut(&str, Tensor) -> Result<Tensor>) -> Result<()>;
     fn rename(&mut self, new_name: impl FnMut(&str) -> String) -> Result<()>;
+    /// Fails unless each of the named tensors is there, with the given shape.
+    fn check_shapes(&self, shapes: impl IntoIterator<Item = (String, Vec<usize>)>) -> Result<()>;
 }
 
 impl ByName for Tensors {
@@ -211,6 +236,18 @@ impl ByName for Tensors {
     fn update(&mut self, mut change: impl FnMut(&str, Tensor) -> Result<Tensor>) -> Result<()> {
         for (name, tensor) in self {
             *tensor = change(name, tensor.clone()).map_err(|error| error.in_tensor(name))?;
+        }
+        Ok(())
+    }
+
+    fn check_shapes(&self, shapes: impl IntoIterator<Item = (String, Vec<usize>)>) -> Result<()> {
+        for (name, expected) in shapes {
+            let shape = self.require(&name)?.shape();
+            ensure!(
+                shape == expected,
+                BadShape,
+                "tensor \"{name}\" has shape {shape:?}, but the settings give {expected:?}"
+            );
         }
         Ok(())
     }

@@ -58,16 +58,43 @@ impl Tensor {
     /// Reorders the outermost axis: entry `i` of the result is entry `from(i)`. Quantized blocks
     /// never span rows, so they move unchanged.
     pub(crate) fn gather_rows(self, from: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
-        let shape = self.shape().to_vec();
+        let rows = self.shape()[0];
+        self.pick_rows(rows, from)
+    }
+
+    /// As [`gather_rows`](Self::gather_rows), but the result has `count` entries.
+    pub(crate) fn pick_rows(
+        self,
+        count: usize,
+        from: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        let shape = [&[count], &self.shape()[1..]].concat();
         let tensor = if shape.len() == 1 && self.dtype().is_quantized() { self.map(|x| x) } else { self };
-        let (dtype, rows) = (tensor.dtype(), shape[0]);
+        let dtype = tensor.dtype();
         tensor.derive(dtype, &shape, move |tensor| {
             let bytes = tensor.bytes()?;
-            let size = bytes.len() / rows;
-            let mut gathered = Vec::with_capacity(bytes.len());
-            (0..rows).for_each(|row| gathered.extend_from_slice(&bytes[from(row) * size..][..size]));
+            let size = bytes.len() / tensor.shape()[0];
+            let mut gathered = Vec::with_capacity(count * size);
+            (0..count).for_each(|row| gathered.extend_from_slice(&bytes[from(row) * size..][..size]));
             Ok(gathered)
         })
+    }
+
+    /// Tensors of one shape, joined along the outermost axis. They keep their type if they share one.
+    pub(crate) fn concatenated(mut parts: Vec<Self>) -> Result<Self> {
+        let mut shape = parts[0].shape().to_vec();
+        ensure!(parts.iter().all(|part| part.shape() == shape), BadShape, "its parts differ in shape");
+        if parts.iter().any(|part| part.dtype() != parts[0].dtype()) {
+            parts = parts.iter().map(Self::widened).collect::<Result<_>>()?;
+        }
+        shape[0] *= parts.len();
+        Ok(Self::computed(parts[0].dtype(), &shape, move || {
+            let mut bytes = Vec::with_capacity(parts.len() * parts[0].byte_len());
+            for part in &parts {
+                bytes.extend_from_slice(&part.bytes()?);
+            }
+            Ok(bytes)
+        }))
     }
 
     /// Every value times 2^`exponent`, exactly. An f16 value or block scale takes the factor as it

@@ -8,6 +8,7 @@ use crate::{
     DType, Error, LoadOptions, Result, hub,
     language::{Clues, Language},
     network::Network,
+    random_model,
 };
 
 /// What [`convert`] wrote.
@@ -19,6 +20,8 @@ pub struct Converted {
 
 /// Writes the model `name`, as `options` would load it, to `output`: GGUF if that ends in `.gguf`,
 /// and ggmf if in `.bin` or `.ggmf`. A failure, or a break from `progress`, leaves `output` as it was.
+///
+/// `random:NAME` writes one of the benchmark's models, for another engine to time.
 pub fn convert(
     name: &Path,
     output: &Path,
@@ -39,6 +42,16 @@ pub fn convert(
     };
     if !is_gguf && options.quant == Some(DType::BF16) {
         return Err(Error::invalid("ggmf has no type BF16: choose F16 or F32"));
+    }
+    if let Some(name) = name.to_str().and_then(|name| name.strip_prefix("random:")) {
+        let mut checkpoint = random_model::checkpoint(name, options.quant)?;
+        options.apply(&mut checkpoint)?;
+        if is_gguf {
+            gguf::write(&checkpoint, &Metadata::new(), output, progress)?;
+        } else {
+            ggmf::write(&checkpoint, output, progress)?;
+        }
+        return Ok(Converted { no_tokenizer: None });
     }
     let input = hub::resolve(name, options)?;
     let mut checkpoint = Checkpoint::open(&input)?;
@@ -72,7 +85,7 @@ pub fn convert(
 /// Whether `output` is the file `input`, or the one model file that the folder `input` stands for.
 fn is_input(output: &Path, input: &Path, checkpoint: &Checkpoint) -> bool {
     let (Ok(output), Ok(input)) = (output.canonicalize(), input.canonicalize()) else { return false };
-    output == input
+    gguf::first_part(&output) == gguf::first_part(&input)
         || (output.parent() == Some(&input)
             && Checkpoint::open(&output).is_ok_and(|old| old.format == checkpoint.format))
 }
@@ -82,7 +95,7 @@ fn text_metadata(language: &Language, architecture: &Architecture) -> Result<Met
     let (vocab_size, template) = match architecture {
         // llama.cpp knows RWKV's template by this name.
         Architecture::Rwkv(config) => (config.vocab, Some("rwkv-world".to_owned())),
-        Architecture::Llama(config) => (config.vocab, language.settings.chat_template.clone()),
+        other => (other.vocab(), language.settings.chat_template.clone()),
     };
     let vocabulary = language.tokenizer.0.to_gguf(vocab_size)?;
     fn list<T>(items: Vec<T>) -> Option<Value>

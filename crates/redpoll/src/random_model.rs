@@ -1,8 +1,10 @@
-//! RWKV-7 models of the released sizes with random weights, to time without a download. A dense
+//! Models of released shapes with random weights, to time without a download. A dense
 //! product takes the same time whatever its values.
 
 use redpoll_core::quantize::{Rounding, quantize};
-use redpoll_formats::{Architecture, Checkpoint, Format, RwkvConfig, RwkvVersion, Tensor, Tensors};
+use redpoll_formats::{
+    Architecture, Checkpoint, Format, RwkvConfig, RwkvVersion, Tensor, Tensors, check_config,
+};
 
 use crate::{DType, Error, Result, quantizing::quantize_tensors, sampler::Random};
 
@@ -12,7 +14,7 @@ const HEAD_SIZE: usize = 64;
 const PERIOD: usize = 61 * 256;
 
 /// Name, layers, width, and the ranks of w, a, v and g.
-const SIZES: [(&str, usize, usize, [usize; 4]); 5] = [
+const RWKV_SIZES: [(&str, usize, usize, [usize; 4]); 5] = [
     ("rwkv7-0.1b", 12, 768, [64, 64, 32, 128]),
     ("rwkv7-0.4b", 24, 1024, [64, 64, 32, 128]),
     ("rwkv7-1.5b", 24, 2048, [96, 96, 64, 256]),
@@ -20,12 +22,77 @@ const SIZES: [(&str, usize, usize, [usize; 4]); 5] = [
     ("rwkv7-7.2b", 32, 4096, [128, 128, 96, 480]),
 ];
 
-/// The model called `name`, in the types that `quant` would give its F16 file.
+/// Names, and the part of each model's `config.json` that decides its speed.
+const DECODERS: [(&str, &str); 4] = [
+    (
+        "qwen3-0.6b",
+        r#"{"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072,
+            "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,
+            "max_position_embeddings": 40960, "rope_theta": 1e6}"#,
+    ),
+    (
+        "qwen3.5-0.8b",
+        r#"{"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 1024, "intermediate_size": 3584,
+            "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256,
+            "linear_num_key_heads": 16, "linear_num_value_heads": 16, "max_position_embeddings": 262144,
+            "rope_theta": 1e7}"#,
+    ),
+    (
+        "lfm2-1.2b",
+        r#"{"model_type": "lfm2", "vocab_size": 65536, "hidden_size": 2048, "block_ff_dim": 12288,
+            "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8,
+            "full_attn_idxs": [2, 5, 8, 10, 12, 14]}"#,
+    ),
+    (
+        "gemma-3-1b",
+        r#"{"model_type": "gemma3_text", "vocab_size": 262144, "hidden_size": 1152, "intermediate_size": 6912,
+            "num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256,
+            "sliding_window": 512, "max_position_embeddings": 32768}"#,
+    ),
+];
+
+/// The model called `name` in any letter case, in the types that `quant` would give its F16 file.
 pub(crate) fn checkpoint(name: &str, quant: Option<DType>) -> Result<Checkpoint> {
-    let Some(&(_, layers, width, ranks)) = SIZES.iter().find(|size| size.0 == name) else {
-        let names = SIZES.map(|size| size.0).join(", ");
+    let mut checkpoint = if let Some(&(_, layers, width, ranks)) =
+        RWKV_SIZES.iter().find(|size| size.0.eq_ignore_ascii_case(name))
+    {
+        rwkv(layers, width, ranks)
+    } else if let Some((_, config)) = DECODERS.iter().find(|decoder| decoder.0.eq_ignore_ascii_case(name)) {
+        decoder(config)?
+    } else {
+        let names =
+            [&RWKV_SIZES.map(|size| size.0)[..], &DECODERS.map(|decoder| decoder.0)].concat().join(", ");
         return Err(Error::invalid(format!("there is no random model called {name:?}: use one of {names}")));
     };
+    if let Some(dtype) = quant {
+        // This only chooses the types. Rounding one period of each matrix is much quicker than all of it.
+        quantize_tensors(&mut checkpoint.tensors, dtype)?;
+        for tensor in checkpoint.tensors.values_mut().filter(|tensor| tensor.dtype().is_quantized()) {
+            *tensor = matrix(tensor.dtype(), tensor.shape()[0], tensor.shape()[1]);
+        }
+    }
+    Ok(checkpoint)
+}
+
+/// Its embedding is also its head, as in all of [`DECODERS`].
+fn decoder(config: &str) -> Result<Checkpoint> {
+    let Some(Architecture::Decoder(config)) = check_config(config.as_bytes())?.architecture else {
+        unreachable!("the settings are a decoder's");
+    };
+    let tensors = config.tensor_shapes().map(|(name, shape)| {
+        let tensor = match shape[..] {
+            [rows, columns] if name.ends_with(".weight") => matrix(DType::F16, rows, columns),
+            _ if name.ends_with("norm.weight") => uniform(&shape, 0.8, 1.2),
+            _ if name.ends_with(".decay") => uniform(&shape, -0.5, -0.01),
+            _ => uniform(&shape, -0.5, 0.5),
+        };
+        (name, tensor)
+    });
+    let tensors = tensors.collect();
+    Ok(Checkpoint::new(Format::Gguf, Architecture::Decoder(config), tensors))
+}
+
+fn rwkv(layers: usize, width: usize, ranks: [usize; 4]) -> Checkpoint {
     let mut tensors = Tensors::new();
     let mut add_norm = |name: &str| {
         tensors.insert(format!("{name}.weight"), uniform(&[width], 0.8, 1.2));
@@ -55,17 +122,10 @@ pub(crate) fn checkpoint(name: &str, quant: Option<DType>) -> Result<Checkpoint>
             }
         }
     }
-    if let Some(dtype) = quant {
-        // This only chooses the types. Rounding one period of each matrix is much quicker than all of it.
-        quantize_tensors(&mut tensors, dtype)?;
-        for tensor in tensors.values_mut().filter(|tensor| tensor.dtype().is_quantized()) {
-            *tensor = matrix(tensor.dtype(), tensor.shape()[0], tensor.shape()[1]);
-        }
-    }
     let heads = width / HEAD_SIZE;
     let config =
         RwkvConfig { version: RwkvVersion::V7, vocab: VOCAB, width, layers, heads, group_norm_eps: 64e-5 };
-    Ok(Checkpoint::new(Format::Ggmf, Architecture::Rwkv(config), tensors))
+    Checkpoint::new(Format::Ggmf, Architecture::Rwkv(config), tensors)
 }
 
 fn values(len: usize, low: f32, high: f32) -> Vec<f32> {
@@ -87,4 +147,19 @@ fn matrix(dtype: DType, rows: usize, columns: usize) -> Tensor {
         bytes.truncate(bytes_for(rows * columns));
         Ok(bytes)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decoders_have_the_released_numbers_of_weights() {
+        for (name, millions) in
+            [("Qwen3-0.6B", 596), ("qwen3.5-0.8b", 752), ("lfm2-1.2b", 1170), ("gemma-3-1b", 999)]
+        {
+            let tensors = checkpoint(name, Some(DType::Q4_K)).unwrap().tensors;
+            assert_eq!(tensors.values().map(Tensor::count).sum::<usize>() / 1_000_000, millions, "{name}");
+        }
+    }
 }

@@ -1,12 +1,10 @@
 //! GGUF's `rwkv6` and `rwkv7`.
 
-use super::{
-    Names,
-    write::{Export, size},
-};
+use super::write::{Export, size};
 use crate::{
     RwkvConfig, RwkvVersion, Tensor, Tensors,
     error::{Result, ensure},
+    names::Names,
     rwkv,
     settings::Settings,
     tensor::{ByName, layer_field},
@@ -43,7 +41,7 @@ const V6_MIXES: [&str; 5] = ["w", "k", "v", "r", "g"];
 
 const V6: Names = Names {
     model: MODEL,
-    layer_prefix: "blocks.",
+    layer_prefix: ("blk.", "blocks."),
     layer: layer_names![
         ("time_mix_gate", "att.gate"),
         ("time_mix_lerp_x.weight", "att.time_maa_x"),
@@ -67,7 +65,7 @@ const V6: Names = Names {
 
 const V7: Names = Names {
     model: MODEL,
-    layer_prefix: "blocks.",
+    layer_prefix: ("blk.", "blocks."),
     layer: layer_names![
         ("time_mix_lerp_fused.weight", "att.x_rwkvag"),
         ("time_mix_w0.weight", "att.w0"),
@@ -88,7 +86,7 @@ const V7: Names = Names {
     ],
 };
 
-fn names(version: RwkvVersion) -> &'static Names {
+fn names(version: RwkvVersion) -> &'static Names<'static> {
     if version == RwkvVersion::V6 { &V6 } else { &V7 }
 }
 

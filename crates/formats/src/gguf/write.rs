@@ -4,7 +4,7 @@ use std::{ops::ControlFlow, path::Path};
 
 use redpoll_core::DType;
 
-use super::{DEFAULT_ALIGNMENT, MAGIC, TYPES, llama, metadata::Scalar, rwkv};
+use super::{DEFAULT_ALIGNMENT, MAGIC, TYPES, decoder, encoder, metadata::Scalar, rwkv};
 use crate::{
     Architecture, Checkpoint, Metadata, Progress, Tensors, Value,
     error::{Result, error},
@@ -41,7 +41,7 @@ pub(super) fn size(size: usize) -> Result<Value> {
     u32::try_from(size).map(Value::U32).map_err(|_| error!(Unsupported, "GGUF cannot hold a size of {size}"))
 }
 
-/// Writes an RWKV-6, RWKV-7 or Llama `checkpoint` as a file that llama.cpp runs. Matrices keep their
+/// Writes any `checkpoint` but RWKV-4 and 5 as a file that llama.cpp runs. Matrices keep their
 /// types where GGUF has them; the rest is widened to F32. A failure leaves `path` as it was.
 ///
 /// The checkpoint's own metadata is carried over, and `extra` is laid on top. If neither has a
@@ -54,14 +54,19 @@ pub fn write(
 ) -> Result<()> {
     let export = match &checkpoint.architecture {
         Architecture::Rwkv(config) => rwkv::export(checkpoint.tensors.clone(), config),
-        Architecture::Llama(config) => llama::export(checkpoint.tensors.clone(), config),
+        Architecture::Decoder(config) => decoder::export(checkpoint.tensors.clone(), config),
+        Architecture::Encoder(config) => encoder::export(checkpoint.tensors.clone(), config),
     };
     let written = export.and_then(|mut export| {
-        export.tensors.update(|_, tensor| {
-            let keeps_type = tensor.shape().len() == 2 && type_id(tensor.dtype(), &TYPES).is_some();
+        export.tensors.update(|name, tensor| {
+            let is_matrix = tensor.shape().len() == 2 || name.ends_with("_exps.weight");
+            let keeps_type = is_matrix && type_id(tensor.dtype(), &TYPES).is_some();
             if keeps_type { Ok(tensor) } else { tensor.widened() }
         })?;
-        let metadata = gather_metadata(&export, &checkpoint.metadata, extra);
+        let mut metadata = gather_metadata(&export, &checkpoint.metadata, extra);
+        if let Architecture::Encoder(config) = &checkpoint.architecture {
+            metadata.insert("tokenizer.ggml.token_type_count".into(), size(config.token_types)?);
+        }
         write_container(path, &metadata, &export.tensors, progress)
     });
     written.map_err(|error| error.in_file(path))

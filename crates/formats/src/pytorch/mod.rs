@@ -38,6 +38,7 @@ pub(crate) fn read(source: &Source) -> Result<Tensors> {
         Unsupported,
         "it has a `_strategy`, so the rwkv package has converted it: use the original checkpoint"
     );
+    items.retain(|(name, _)| !crate::transformers::is_position_list(name));
     let mut tensors = Tensors::new();
     // Tied weights may use a storage twice. Beyond that, views could describe a model of any size.
     let mut allowance = source.len().saturating_mul(2);

@@ -88,6 +88,8 @@ pub(crate) fn reshape(tensors: &mut Tensors, config: &RwkvConfig) -> Result<()> 
             tensors.remove(&format!("blocks.0.att.{dummy}"));
         }
     }
+    // Some trainers give every block the norm that only the first one uses.
+    tensors.retain(|name, _| !matches!(layer_field(name, "blocks."), Some((1.., "ln0.weight" | "ln0.bias"))));
     tensors.update(|name, tensor| match (field(name), tensor.shape()) {
         ("att.time_decay" | "att.time_faaaa", _)
             if version == RwkvVersion::V5_2 && tensor.count() == heads =>

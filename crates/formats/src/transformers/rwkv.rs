@@ -8,16 +8,19 @@ use crate::{
     tensor::ByName,
 };
 
-/// `rescale_every` is a guard for f16 at run time that leaves the stored weights alone, so it is
-/// not read.
-pub(super) fn import(tensors: &mut Tensors, format: Format, settings: &Settings) -> Result<RwkvConfig> {
+pub(super) fn refuse_variants(settings: &Settings) -> Result<()> {
     settings.allow_only("attn", &[])?;
     settings.allow_only("hidden_act", &["sqrelu".into()])?;
     settings.allow_only("head_size_divisor", &[8.into()])?;
     settings.allow_only("norm_first", &[true.into()])?;
     settings.allow_only("norm_bias", &[true.into()])?;
-    settings.allow_only("embedding_layer_norm_fused", &[false.into()])?;
+    settings.allow_only("embedding_layer_norm_fused", &[false.into()])
+}
 
+/// `rescale_every` is a guard for f16 at run time that leaves the stored weights alone, so it is
+/// not read.
+pub(super) fn import(tensors: &mut Tensors, format: Format, settings: &Settings) -> Result<RwkvConfig> {
+    refuse_variants(settings)?;
     let dialect = Dialect::of_model(tensors, format);
     dialect.adopt(tensors, None)?;
     if settings.flag("tie_word_embeddings")? == Some(true) {

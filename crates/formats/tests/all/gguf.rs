@@ -43,8 +43,8 @@ fn llama_is_stored_with_interleaved_pairs() {
         LlamaSpec { rope_scaling, head_size: 8, attention_bias: true, ..LlamaSpec::default() }.build();
     let folder = model.folder();
     let mut original = Checkpoint::open(folder.path()).unwrap();
-    let Architecture::Llama(config) = &mut original.architecture else { panic!() };
-    config.rope.magnitude = 1.25;
+    let Architecture::Decoder(config) = &mut original.architecture else { panic!() };
+    config.ropes[0].magnitude = 1.25;
     let file = written(&original, &Metadata::new());
     for name in ["model.layers.1.self_attn.k_proj.weight", "model.layers.0.self_attn.q_proj.bias"] {
         let values = interleaved(name, &model.tensors[name], 8);
@@ -88,7 +88,7 @@ fn what_cannot_be_read_or_written_is_named() {
             ErrorKind::Unsupported,
             "rwkv8",
         ),
-        (patched(&file, entry + 20, 11), ErrorKind::BadTensorType, "\"token_embd.weight\": type Q3_K"),
+        (patched(&file, entry + 20, 15), ErrorKind::BadTensorType, "\"token_embd.weight\": type Q8_K"),
         (patched(&file, entry + 24, 0), ErrorKind::Invalid, "overlaps"),
         (patched(&file, end_of(&file, "wkv.head_size") + 4, 3), ErrorKind::BadShape, "head size of 3"),
         (file[..file.len() - 32].to_vec(), ErrorKind::TensorDataCut, "blk.1."),

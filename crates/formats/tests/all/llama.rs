@@ -1,7 +1,7 @@
 use std::fs;
 
 use redpoll_core::DType;
-use redpoll_formats::{Architecture, Checkpoint, Error, ErrorKind, Format, LlamaConfig};
+use redpoll_formats::{Architecture, Checkpoint, DecoderConfig, Error, ErrorKind, Format};
 use redpoll_testkit::LlamaSpec;
 use serde_json::{Value, json};
 
@@ -12,13 +12,13 @@ fn small() -> LlamaSpec {
 }
 
 /// The settings of a model whose `config.json` has the keys of `changes` replaced.
-fn config_with(changes: Value) -> Result<LlamaConfig, Error> {
+fn config_with(changes: Value) -> Result<DecoderConfig, Error> {
     let folder = LlamaSpec { tied: true, ..small() }.build().folder();
     let path = folder.path().join("config.json");
     let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     fs::write(path, config.to_string()).unwrap();
-    let Architecture::Llama(config) = Checkpoint::open(folder.path())?.architecture else { panic!() };
+    let Architecture::Decoder(config) = Checkpoint::open(folder.path())?.architecture else { panic!() };
     Ok(config)
 }
 
@@ -42,21 +42,19 @@ fn folders_and_their_single_files_are_read() {
 fn options_are_followed_or_refused_by_name() {
     assert!(config_with(json!({"model_type": "mistral", "sliding_window": 256})).is_ok());
     assert_eq!(
-        config_with(json!({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}))
-            .unwrap()
-            .rope
-            .base,
+        config_with(json!({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}})).unwrap().ropes
+            [0]
+        .base,
         5e5
     );
     for (changes, kind, words) in [
-        (json!({"model_type": "qwen2"}), ErrorKind::Unsupported, "model_type = \"qwen2\""),
+        (
+            json!({"model_type": "phi3"}),
+            ErrorKind::Unsupported,
+            "\"phi3\" is not supported: Redpoll runs rwkv,",
+        ),
         (json!({"hidden_act": "gelu"}), ErrorKind::Unsupported, "hidden_act"),
         (json!({"sliding_window": 255}), ErrorKind::Unsupported, "sliding_window = 255"),
-        (
-            json!({"model_type": "mistral", "max_position_embeddings": 8192}),
-            ErrorKind::Unsupported,
-            "sliding_window",
-        ),
         (json!({"partial_rotary_factor": 0.5}), ErrorKind::Unsupported, "partial_rotary_factor"),
         (json!({"quantization_config": {}}), ErrorKind::Unsupported, "quantization_config"),
         (
@@ -70,8 +68,10 @@ fn options_are_followed_or_refused_by_name() {
         (json!({"mlp_bias": true}), ErrorKind::MissingTensor, "gate_proj.bias"),
         (json!({"num_attention_heads": 0}), ErrorKind::Invalid, "num_attention_heads is 0"),
         (json!({"num_key_value_heads": 3}), ErrorKind::Invalid, "do not divide"),
-        (json!({"num_hidden_layers": i32::MAX}), ErrorKind::MissingTensor, "model.layers.2."),
-        (json!({"head_dim": 1 << 30}), ErrorKind::BadShape, "q_proj"),
+        (json!({"num_hidden_layers": i32::MAX}), ErrorKind::Invalid, "2147483647 layers"),
+        (json!({"num_hidden_layers": 1000}), ErrorKind::MissingTensor, "model.layers.2."),
+        (json!({"head_dim": 1 << 30}), ErrorKind::Unsupported, "at most 256"),
+        (json!({"head_dim": 256}), ErrorKind::BadShape, "q_proj"),
         (json!({"vocab_size": -1}), ErrorKind::Invalid, "vocab_size"),
     ] {
         assert_refused(config_with(changes), kind, words);
@@ -89,7 +89,7 @@ fn rope_scaling_becomes_divisors() {
         // The ramp runs from index 0 to 4: 1 / (1 − 3i / 16).
         (json!({"rope_type": "yarn", "factor": 4}), [1.0, 1.2308, 1.6, 2.2857, 4.0, 4.0, 4.0, 4.0], 1.1386),
     ] {
-        let rope = config_with(json!({"rope_scaling": scaling})).unwrap().rope;
+        let rope = config_with(json!({"rope_scaling": scaling})).unwrap().ropes.remove(0);
         let actual = [rope.divisors.unwrap(), vec![rope.magnitude]].concat();
         let expected = divisors.into_iter().chain([magnitude]);
         assert!(actual.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-4), "{scaling}: {actual:?}");

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod damage;
+mod families;
 mod files;
 mod ggmf;
 mod gguf;

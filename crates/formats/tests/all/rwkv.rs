@@ -200,3 +200,13 @@ fn pth_fixtures_give_the_rwkv_packages_logits() {
         assert!(error < 1e-5, "{name}: {error}");
     }
 }
+
+#[test]
+fn an_unused_first_norm_in_later_blocks_is_dropped() {
+    let model = model(Version::V7);
+    let mut raw = blinkdl(&model);
+    for field in ["weight", "bias"] {
+        raw.insert(format!("blocks.1.ln0.{field}"), raw[&format!("blocks.1.ln1.{field}")].clone());
+    }
+    assert_holds(&Checkpoint::from_bytes(Torch::of(&raw).bytes()).unwrap(), &model.tensors, ROUND_TRIP);
+}
