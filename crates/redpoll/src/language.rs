@@ -69,7 +69,7 @@ impl Clues {
     pub fn take(checkpoint: &mut Checkpoint, options: &LoadOptions, fetch_20b: Option<Fetch>) -> Self {
         let (is_rwkv, vocab_size) = match &checkpoint.architecture {
             Architecture::Rwkv(config) => (true, config.vocab),
-            Architecture::Llama(config) => (false, config.vocab),
+            other => (false, other.vocab()),
         };
         // The working directory may change before the tokenizer is needed.
         let folder = std::path::absolute(&checkpoint.folder).unwrap_or_else(|_| checkpoint.folder.clone());

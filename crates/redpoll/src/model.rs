@@ -199,7 +199,9 @@ impl fmt::Debug for Model {
 impl ModelInfo {
     fn of(checkpoint: &Checkpoint, state: StateShape, isa: Isa) -> Self {
         let (architecture, vocab_size, width, layers, heads, context) = match &checkpoint.architecture {
-            Architecture::Llama(c) => ("llama", c.vocab, c.width, c.layers, c.heads, Some(c.context)),
+            a @ (Architecture::Decoder(_) | Architecture::Encoder(_)) => {
+                (a.name(), a.vocab(), a.width(), a.layers(), a.heads(), a.context())
+            }
             Architecture::Rwkv(c) => {
                 let name = match c.version {
                     RwkvVersion::V4 => "rwkv4",

@@ -30,10 +30,7 @@ pub(crate) struct Network {
 }
 
 pub(crate) fn layer_count(architecture: &Architecture) -> usize {
-    match architecture {
-        Architecture::Rwkv(config) => config.layers,
-        Architecture::Llama(config) => config.layers,
-    }
+    architecture.layers()
 }
 
 impl Network {

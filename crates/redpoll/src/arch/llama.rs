@@ -4,7 +4,7 @@ use redpoll_core::backend::{
     self, Activation, Backend, CacheShape, Input, Linear, MAX_ATTENTION_HEAD, Norm, StateShape,
 };
 use redpoll_cpu::Cpu;
-use redpoll_formats::{Error, ErrorKind, LlamaConfig};
+use redpoll_formats::{Architecture, Error, ErrorKind, LayerConfig, Rope};
 
 use super::{
     Block, Entrance, Entry, Scratch, Step,
@@ -12,6 +12,53 @@ use super::{
 };
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
+
+/// The settings of a model whose layers are all Llama's.
+pub(super) struct LlamaConfig {
+    vocab: usize,
+    width: usize,
+    hidden: usize,
+    layers: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_size: usize,
+    norm_eps: f32,
+    rope: Rope,
+}
+
+impl LlamaConfig {
+    pub fn of(architecture: &Architecture) -> Loaded<Self> {
+        let refusal = || {
+            Error::new(
+                ErrorKind::Unsupported,
+                format!("the layers of this {} model cannot be run", architecture.name()),
+            )
+        };
+        let Architecture::Decoder(config) = architecture else { return Err(refusal().into()) };
+        let attention = config.attentions().next().ok_or_else(refusal)?;
+        let redpoll_formats::FeedForward::Dense { hidden, .. } = config.layers[0].feed_forward else {
+            return Err(refusal().into());
+        };
+        let (heads, kv_heads, head_size) = (attention.heads, attention.kv_heads, attention.head_size);
+        let plain = LayerConfig::plain(heads, kv_heads, head_size, hidden);
+        if config.layers.iter().any(|layer| *layer != plain) || config.ropes[0].size != head_size {
+            return Err(refusal().into());
+        }
+        let (vocab, width, norm_eps) = (config.vocab, config.width, config.norm_eps);
+        let rope = config.ropes[0].clone();
+        Ok(Self {
+            vocab,
+            width,
+            hidden,
+            layers: config.layers.len(),
+            heads,
+            kv_heads,
+            head_size,
+            norm_eps,
+            rope,
+        })
+    }
+}
 
 pub(super) fn entrance(loader: &mut Loader<'_, Cpu>, config: &LlamaConfig, exact: bool) -> Loaded<Entrance> {
     let &LlamaConfig { vocab, width, layers, kv_heads, head_size, .. } = config;

@@ -13,7 +13,7 @@ mod rwkv7;
 
 use redpoll_core::backend::{Backend, Input, Linear, Norm, Segment, Shifted, StateShape};
 use redpoll_cpu::{Cpu, Matrix};
-use redpoll_formats::{Architecture, LlamaConfig, Tensors};
+use redpoll_formats::{Architecture, Tensors};
 use twox_hash::XxHash3_128;
 
 pub use self::loader::Cost;
@@ -87,11 +87,8 @@ impl<B: Backend> Default for Scratch<B> {
 pub(crate) fn settings_hash(architecture: &Architecture) -> u128 {
     let numbers = match architecture {
         Architecture::Rwkv(config) => vec![config.heads as f32, config.group_norm_eps],
-        Architecture::Llama(LlamaConfig { head_size, norm_eps, rope, .. }) => [
-            &[*head_size as f32, *norm_eps, rope.base, rope.magnitude],
-            rope.divisors.as_deref().unwrap_or(&[]),
-        ]
-        .concat(),
+        Architecture::Decoder(config) => config.result_settings(),
+        Architecture::Encoder(config) => vec![config.heads as f32, config.norm_eps],
     };
     XxHash3_128::oneshot(&numbers.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>())
 }
@@ -104,7 +101,7 @@ impl Entrance {
     ) -> Loaded<Self> {
         let entrance = match architecture {
             Architecture::Rwkv(config) => rwkv::entrance(loader, config),
-            Architecture::Llama(config) => llama::entrance(loader, config, exact_cache),
+            other => llama::entrance(loader, &llama::LlamaConfig::of(other)?, exact_cache),
         };
         loader.take_kept();
         entrance
@@ -135,7 +132,7 @@ impl<B: Backend> Layer<B> {
     pub fn load(loader: &mut Loader<'_, B>, architecture: &Architecture, index: usize) -> Loaded<Self> {
         let blocks = match architecture {
             Architecture::Rwkv(config) => rwkv::layer(loader, config, index)?,
-            Architecture::Llama(config) => llama::layer(loader, config, index)?,
+            other => llama::layer(loader, &llama::LlamaConfig::of(other)?, index)?,
         };
         Ok(Self { blocks, tensors: loader.take_kept() })
     }
@@ -177,7 +174,7 @@ impl<B: Backend> Head<B> {
     ) -> Loaded<Self> {
         let (norm, matrix) = match architecture {
             Architecture::Rwkv(config) => rwkv::head(loader.at(""), config)?,
-            Architecture::Llama(config) => llama::head(loader.at(""), config, embedding)?,
+            other => llama::head(loader.at(""), &llama::LlamaConfig::of(other)?, embedding)?,
         };
         Ok(Self { norm, matrix, tensors: loader.take_kept() })
     }

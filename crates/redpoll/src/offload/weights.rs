@@ -74,7 +74,7 @@ impl Offloaded {
     fn add(&mut self, Upload { architecture, layers, head }: Upload<'_>, ledger: &mut Ledger) -> Loaded<()> {
         let (width, vocab, context) = match architecture {
             Architecture::Rwkv(config) => (config.width, config.vocab, 0),
-            Architecture::Llama(config) => (config.width, config.vocab, config.context),
+            other => (other.width(), other.vocab(), other.context().unwrap_or(0)),
         };
         let layer_state_bytes = match self.state_shape {
             StateShape::Recurrent(shape) => 4 * shape.flat_layer_len(),
