@@ -6,8 +6,12 @@
 //! Every operator computes a row from that row and its own sequence's past alone. The CPU does so in
 //! one fixed order, which is why its results do not depend on threads, chunking or neighbours.
 
+mod operands;
+mod slots;
+
 use std::ops::Range;
 
+pub use self::{operands::*, slots::*};
 use crate::DType;
 
 /// The most projections in one call of [`Backend::linear`].
@@ -27,7 +31,7 @@ pub trait Backend: Sized + 'static {
     /// Rows of `f32` activations. The operator that writes a buffer gives it its shape, and
     /// allocates only when that is larger than any before.
     type Buffer: Default + Send;
-    /// One sequence's memory, of some [`StateShape`].
+    /// One sequence's memory, with a slot of some [`SlotShape`] for each layer.
     type State: Send;
 
     /// Copies a matrix to the device.
@@ -48,6 +52,10 @@ pub trait Backend: Sized + 'static {
     fn gather(&mut self, x: &Self::Buffer, rows: &[u32], out: &mut Self::Buffer);
     /// Normalises each row.
     fn norm(&mut self, x: &Self::Buffer, norm: &Norm<Self>, out: &mut Self::Buffer);
+    /// `out += norm(x)`.
+    fn add_norm(&mut self, x: &Self::Buffer, norm: &Norm<Self>, out: &mut Self::Buffer);
+    /// Replaces each head of each row with its norm, an RMS norm of one head's size.
+    fn norm_heads(&mut self, x: &mut Self::Buffer, norm: &Norm<Self>);
     /// Normalises each row and pairs it with the one before it in its sequence, which for a
     /// segment's first row comes from the state. The segment's last row takes its place there.
     fn norm_shift(
@@ -62,6 +70,8 @@ pub trait Backend: Sized + 'static {
     fn linear(&mut self, group: &mut [Linear<'_, Self>]);
     /// Multiplies each row of `x` by its own matrix: `out[j] = Σᵢ x[i] · matrices[i · n + j]`.
     fn row_products(&mut self, x: &Self::Buffer, matrices: &Self::Buffer, out: &mut Self::Buffer);
+    /// Adds each token's mixture of experts to `out`.
+    fn add_experts(&mut self, op: Experts<'_, Self>, out: &mut Self::Buffer);
 
     /// RWKV-4's recurrence.
     fn wkv4(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv4<'_, Self>, out: &mut Self::Buffer);
@@ -70,7 +80,21 @@ pub trait Backend: Sized + 'static {
     /// RWKV-7's recurrence, with the norm of each head and the bonus.
     fn wkv7(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv7<'_, Self>, out: &mut Self::Buffer);
 
-    /// Rotates queries and keys, appends keys and values to the cache, and attends causally.
+    /// A short convolution along each sequence.
+    fn convolve(
+        &mut self,
+        segments: &mut [Segment<'_, Self>],
+        op: Convolution<'_, Self>,
+        out: &mut Self::Buffer,
+    );
+    /// Gated DeltaNet's recurrence, with the norm of each head.
+    fn gated_delta(
+        &mut self,
+        segments: &mut [Segment<'_, Self>],
+        op: GatedDelta<'_, Self>,
+        out: &mut Self::Buffer,
+    );
+    /// Rotates queries and keys, appends keys and values to the slot, and attends causally.
     fn attention(
         &mut self,
         segments: &mut [Segment<'_, Self>],
@@ -122,86 +146,6 @@ pub struct Segment<'a, B: Backend> {
     pub position: usize,
     /// The step's rows that belong to this sequence; never empty.
     pub rows: Range<usize>,
-}
-
-/// What one sequence remembers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StateShape {
-    /// RWKV's fixed-size state.
-    Recurrent(RecurrentShape),
-    /// A transformer's growing keys and values.
-    Cache(CacheShape),
-}
-
-/// For each layer: the last input of the feed-forward and mixing sublayers, then a [`Memory`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RecurrentShape {
-    /// Number of layers.
-    pub layers: usize,
-    /// Channels.
-    pub width: usize,
-    /// Divides `width`.
-    pub heads: usize,
-    /// What the recurrence keeps.
-    pub memory: Memory,
-}
-
-/// What a recurrence keeps, named by its order in librwkv's flat state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Memory {
-    /// RWKV-4: a numerator, a denominator and their shared exponent for each channel.
-    Sums,
-    /// RWKV-5 and 6: `[head][key][value]`.
-    KeyByValue,
-    /// RWKV-7: `[head][value][key]`.
-    ValueByKey,
-}
-
-impl RecurrentShape {
-    /// Channels of one head.
-    pub fn head_size(&self) -> usize {
-        self.width / self.heads
-    }
-
-    /// Floats of one layer in the flat state.
-    pub fn flat_layer_len(&self) -> usize {
-        let memory_rows = if self.memory == Memory::Sums { 3 } else { self.head_size() };
-        (2 + memory_rows) * self.width
-    }
-
-    /// Floats in the flat state.
-    pub fn flat_len(&self) -> usize {
-        self.layers * self.flat_layer_len()
-    }
-}
-
-/// The keys and values kept for each token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CacheShape {
-    /// Number of layers.
-    pub layers: usize,
-    /// Key and value heads.
-    pub heads: usize,
-    /// Even, and at most [`MAX_ATTENTION_HEAD`].
-    pub head_size: usize,
-    /// Whether entries are `f32` rather than `f16`.
-    pub exact: bool,
-}
-
-impl CacheShape {
-    /// The bytes of one token's keys and values.
-    pub fn token_bytes(&self) -> usize {
-        self.layers * 2 * self.heads * self.head_size * if self.exact { 4 } else { 2 }
-    }
-}
-
-/// The two halves of an RWKV layer, in the flat state's order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sublayer {
-    /// The feed-forward half.
-    ChannelMix,
-    /// The recurrent half.
-    TimeMix,
 }
 
 /// Layer normalisation, or RMS normalisation when there is no bias.
@@ -271,6 +215,10 @@ pub enum Activation {
     Sigmoid,
     /// `x · σ(x)`.
     Silu,
+    /// `½x · (1 + erf(x / √2))`.
+    Gelu,
+    /// `½x · (1 + tanh(√(2/π) · (x + 0.044715x³)))`.
+    GeluTanh,
     /// `max(x, 0)²`.
     ReluSquared,
     /// RWKV-6's decay, `exp(−exp x)`.
@@ -325,87 +273,4 @@ impl<'a, B: Backend> Linear<'a, B> {
     pub fn gate(self, gate: impl Into<Option<&'a B::Buffer>>) -> Self {
         Self { gate: gate.into(), ..self }
     }
-}
-
-/// For each channel, an average of past values weighted by `exp(key + age · decay)`, in which the
-/// current token has `exp(key + bonus)`.
-pub struct Wkv4<'a, B: Backend> {
-    /// Whose memory to use.
-    pub layer: usize,
-    /// `k`.
-    pub key: &'a B::Buffer,
-    /// `v`.
-    pub value: &'a B::Buffer,
-    /// Negative.
-    pub decay: &'a B::Vector,
-    /// `u`.
-    pub bonus: &'a B::Vector,
-}
-
-/// For each head, `y = r · (S + diag(u) · kᵀv)`, then `S ← diag(w) · S + kᵀv`; the result is `norm(y)`.
-pub struct Wkv6<'a, B: Backend> {
-    /// Whose memory to use.
-    pub layer: usize,
-    /// `r`.
-    pub receptance: &'a B::Buffer,
-    /// `k`.
-    pub key: &'a B::Buffer,
-    /// `v`.
-    pub value: &'a B::Buffer,
-    /// `w`.
-    pub decay: Decay<'a, B>,
-    /// `u`.
-    pub bonus: &'a B::Vector,
-    /// Applied to each head on its own.
-    pub norm: &'a Norm<B>,
-}
-
-/// The share of each key's memory that survives a token.
-pub enum Decay<'a, B: Backend> {
-    /// RWKV-5: the same for every token.
-    Fixed(&'a B::Vector),
-    /// RWKV-6.
-    PerToken(&'a B::Buffer),
-}
-
-/// For each head, with `κ = unit(k · removal)` and `k′ = k · (1 + (a − 1) · replacement)`:
-/// `S ← diag(w) · S − (κa)ᵀ(κ · S) + k′ᵀv`, and the result is `norm(r · S) + v · Σ(r · k′ · bonus)`.
-pub struct Wkv7<'a, B: Backend> {
-    /// Whose memory to use.
-    pub layer: usize,
-    /// `r`.
-    pub receptance: &'a B::Buffer,
-    /// `w`.
-    pub decay: &'a B::Buffer,
-    /// `k`.
-    pub key: &'a B::Buffer,
-    /// `v`.
-    pub value: &'a B::Buffer,
-    /// `a`, the in-context learning rate.
-    pub rate: &'a B::Buffer,
-    /// After the first layer, its values and their share: `v ← v + share · (first − v)`.
-    pub first_value: Option<[&'a B::Buffer; 2]>,
-    /// `k_k`.
-    pub removal: &'a B::Vector,
-    /// `k_a`.
-    pub replacement: &'a B::Vector,
-    /// `r_k`.
-    pub bonus: &'a B::Vector,
-    /// Applied to each head on its own.
-    pub norm: &'a Norm<B>,
-}
-
-/// Grouped-query attention, scaled by `head_size^−½`.
-pub struct Attention<'a, B: Backend> {
-    /// Whose cache to use.
-    pub layer: usize,
-    /// All query heads; consecutive ones share a key head.
-    pub query: &'a B::Buffer,
-    /// The new keys.
-    pub key: &'a B::Buffer,
-    /// The new values.
-    pub value: &'a B::Buffer,
-    /// For each token, `head_size / 2` cosines and then the sines. Pair `i` turns value `i` of a head
-    /// with value `i + head_size / 2`.
-    pub rotations: &'a B::Buffer,
 }

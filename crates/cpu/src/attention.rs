@@ -7,12 +7,11 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use redpoll_core::backend::{Attention, MAX_ATTENTION_HEAD, Segment};
+use redpoll_core::backend::{Attention, MAX_ATTENTION_HEAD, PAGE_TOKENS as PAGE, Segment};
 
 use crate::{
-    Buffer, Cache, Cpu,
+    Buffer, Cpu,
     buffer::SharedBuffer,
-    cache::PAGE,
     isa::{Floats, LANES, Simd},
     math::exp,
     matmul::{
@@ -87,12 +86,21 @@ pub fn rotations(segments: &[Segment<'_, Cpu>], frequencies: &[f32], magnitude: 
     }
 }
 
-/// Writes `scale` times the rotated `head` to the start of `out`.
+#[inline(always)]
+fn rotations_of<'a>(op: &Attention<'a, Cpu>, row: usize) -> &'a [f32] {
+    op.rotations.map_or(&[], |rotations| rotations.row(row))
+}
+
+/// Writes `scale` times `head` to the start of `out`, with as many channels turned as `rotations` has.
 #[inline(always)]
 fn rotate<S: Simd>(s: S, head: &[f32], rotations: &[f32], scale: f32, out: &mut [f32]) {
-    let half = head.len() / 2;
-    let ((x, y), (cos, sin)) = (head.split_at(half), rotations.split_at(half));
-    let (out_x, out_y) = out[..head.len()].split_at_mut(half);
+    let half = rotations.len() / 2;
+    let (x, y) = head[..2 * half].split_at(half);
+    let (cos, sin) = rotations.split_at(half);
+    for at in (2 * half..head.len()).step_by(LANES) {
+        (s.load_at(head, at) * s.splat(scale)).store_at(out, at);
+    }
+    let (out_x, out_y) = out[..2 * half].split_at_mut(half);
     for at in (0..half).step_by(LANES) {
         let (x, y, cos, sin) = (s.load_at(x, at), s.load_at(y, at), s.load_at(cos, at), s.load_at(sin, at));
         ((x * cos - y * sin) * s.splat(scale)).store_at(out_x, at);
@@ -107,7 +115,7 @@ pub(crate) fn attention(
     out: &mut Buffer,
 ) {
     let Some(first) = segments.first() else { return };
-    let (isa, shape) = (cpu.isa, first.state.cache().shape());
+    let (isa, shape) = (cpu.isa, first.state.paged(op.layer).shape());
     assert_eq!(op.key.width(), shape.heads * shape.head_size);
     let group = op.query.width() / op.key.width();
     let mut next_row = 0;
@@ -149,16 +157,15 @@ pub(crate) fn attention(
 
 #[inline(always)]
 fn append<S: Simd, E: Entry>(s: S, segment: &mut Segment<'_, Cpu>, op: &Attention<'_, Cpu>) {
-    let cache: &mut Cache = segment.state.cache_mut();
+    let cache = segment.state.paged_mut(op.layer);
     let (size, key_columns) = (cache.shape().head_size, cache.key_columns());
     let mut rotated = [0.0; MAX_ATTENTION_HEAD];
     for head in 0..cache.shape().heads {
         for (row, position) in segment.rows.clone().zip(segment.position..) {
-            let columns: &mut [[E::Value; PANEL]] =
-                cast_slice_mut(cache.head_mut(position / PAGE, op.layer, head));
+            let columns: &mut [[E::Value; PANEL]] = cast_slice_mut(cache.head_mut(position / PAGE, head));
             let (keys, values) = columns.split_at_mut(key_columns);
             let (slot, value) = (position % PAGE, &op.value.row(row)[head * size..][..size]);
-            rotate(s, &op.key.row(row)[head * size..][..size], op.rotations.row(row), 1.0, &mut rotated);
+            rotate(s, &op.key.row(row)[head * size..][..size], rotations_of(op, row), 1.0, &mut rotated);
             for (columns, at) in
                 keys[slot / PANEL * size..][..size].chunks_mut(LANES).zip((0..).step_by(LANES))
             {
@@ -172,6 +179,13 @@ fn append<S: Simd, E: Entry>(s: S, segment: &mut Segment<'_, Cpu>, op: &Attentio
     }
 }
 
+/// ```text
+/// for each page that a query of the task sees:
+///     scores = queries · keysᵀ, or −∞ where a query may not see the key
+///     if a query's largest score rose:  shrink its total and its mixed values to match
+///     weights = exp(scores − largest),  total += Σ weights,  mixed += weights · values
+/// result = mixed / total
+/// ```
 #[inline(always)]
 fn attend<S: Simd, E: Entry>(
     s: S,
@@ -181,29 +195,28 @@ fn attend<S: Simd, E: Entry>(
     out: &SharedBuffer<'_>,
     scratch: &mut Scratch,
 ) {
-    let cache = segment.state.cache();
+    let cache = segment.state.paged(op.layer);
     let (size, group, count) =
         (cache.shape().head_size, op.query.width() / op.key.width(), task.queries.len());
     let row = |query: usize| segment.rows.start + query / group;
     let visible = |query: usize| segment.position + query / group + 1;
+    let first_seen = |query: usize| cache.shape().first_seen(segment.position + query / group);
     let channels = |query: usize| {
         let start = (task.head * group + query % group) * size;
         start..start + size
     };
     let mixed = &mut scratch.mixed[..size.div_ceil(PANEL)];
     for (i, query) in task.queries.clone().enumerate() {
-        let (head, rotations) = (&op.query.row(row(query))[channels(query)], op.rotations.row(row(query)));
-        rotate(s, head, rotations, 1.0 / (size as f32).sqrt(), &mut scratch.queries[i]);
+        let head = &op.query.row(row(query))[channels(query)];
+        rotate(s, head, rotations_of(op, row(query)), op.scale, &mut scratch.queries[i]);
         (scratch.largest[i], scratch.totals[i]) = (f32::NEG_INFINITY, [0.0; LANES]);
         mixed.iter_mut().for_each(|panel| panel[i] = Sums::default());
     }
 
     let len = visible(task.queries.end - 1);
     let pages = len.div_ceil(PAGE);
-    let panels = |page| {
-        cast_slice::<_, Column<E>>(cache.head(page, op.layer, task.head)).split_at(cache.key_columns())
-    };
-    for page in 0..pages {
+    let panels = |page| cast_slice::<_, Column<E>>(cache.head(page, task.head)).split_at(cache.key_columns());
+    for page in first_seen(task.queries.start) / PAGE..pages {
         let filled = PAGE.min(len - page * PAGE);
         let (keys, values) = panels(page);
         let scores = &mut scratch.scores[..filled.div_ceil(PANEL)];
@@ -221,11 +234,21 @@ fn attend<S: Simd, E: Entry>(
             );
         }
         for (i, query) in task.queries.clone().enumerate() {
+            let too_old = first_seen(query).saturating_sub(page * PAGE);
+            if too_old >= PAGE {
+                // Its softmax has no largest score yet to subtract.
+                scratch.weights[i][..PAGE].fill(0.0);
+                continue;
+            }
             let mut largest = s.splat(scratch.largest[i]);
             for (panel, scores) in scores.iter_mut().enumerate() {
                 let seen = visible(query).saturating_sub(page * PAGE + panel * PANEL);
                 if seen < PANEL {
                     scores[i].as_flattened_mut()[seen..].fill(f32::NEG_INFINITY);
+                }
+                if too_old > panel * PANEL {
+                    let hidden = PANEL.min(too_old - panel * PANEL);
+                    scores[i].as_flattened_mut()[..hidden].fill(f32::NEG_INFINITY);
                 }
                 largest = largest.max(s.load(&scores[i][0])).max(s.load(&scores[i][1]));
             }

@@ -1,12 +1,14 @@
 //! The CPU as a [`Backend`]. Every operator has finished when it returns.
 
+use std::mem;
+
 use redpoll_core::backend::{
-    Activation, Attention, Backend, BackendError, Linear, Norm, Segment, Shifted, StateShape, Sublayer,
-    Weights, Wkv4, Wkv6, Wkv7,
+    Activation, Attention, Backend, BackendError, Convolution, Experts, GatedDelta, Linear, Norm, Segment,
+    Shifted, Sublayer, Weights, Wkv4, Wkv6, Wkv7,
 };
 
 use crate::{
-    Buffer, Cache, Isa, Matrix, Pool, Recurrent, attention, matmul,
+    Buffer, Isa, Matrix, Pool, State, attention, convolution, delta, experts, heads, matmul,
     memory::{Arena, Line, Shared},
     norm, os, wkv,
 };
@@ -22,9 +24,12 @@ pub struct Cpu {
     pub(crate) pool: Pool,
     /// How many of the pool's threads can run at once.
     pub(crate) running_threads: usize,
+    /// How many threads the process may run at once.
+    cores: usize,
     arena: Arena,
     pub(crate) inputs: Vec<Line>,
-    pub(crate) memories: wkv::Memories<'static>,
+    pub(crate) slots: heads::Slots<'static>,
+    pub(crate) experts: experts::Scratch,
     pub(crate) attention_tasks: Vec<attention::Task>,
     /// While it is `Some`, counts the outputs of squared ReLUs: the zeros, and all.
     pub(crate) zeros: Option<[usize; 2]>,
@@ -33,13 +38,16 @@ pub struct Cpu {
 impl Cpu {
     /// A back end that runs on `threads`, the caller's included.
     pub fn new(isa: Isa, threads: usize) -> Self {
+        let cores = os::parallelism();
         Self {
             isa,
             pool: Pool::new(threads),
-            running_threads: threads.clamp(1, os::parallelism()),
+            running_threads: threads.clamp(1, cores),
+            cores,
             arena: Arena::default(),
             inputs: Vec::new(),
-            memories: Vec::new(),
+            slots: Vec::new(),
+            experts: experts::Scratch::default(),
             attention_tasks: Vec::new(),
             zeros: None,
         }
@@ -55,39 +63,11 @@ impl Cpu {
         self.pool.survive_fork();
         &mut self.pool
     }
-}
 
-/// One sequence's memory.
-#[derive(Clone)]
-pub enum State {
-    /// RWKV's.
-    Recurrent(Recurrent),
-    /// A transformer's.
-    Cache(Cache),
-}
-
-impl State {
-    /// The state before any token.
-    pub fn new(shape: StateShape) -> Result<Self, BackendError> {
-        match shape {
-            StateShape::Recurrent(shape) => Recurrent::new(shape).map(Self::Recurrent),
-            StateShape::Cache(shape) => Ok(Self::Cache(Cache::new(shape))),
-        }
-    }
-
-    pub(crate) fn recurrent(&mut self) -> &mut Recurrent {
-        let Self::Recurrent(recurrent) = self else { panic!("a recurrence was given a cache") };
-        recurrent
-    }
-
-    pub(crate) fn cache(&self) -> &Cache {
-        let Self::Cache(cache) = self else { panic!("attention was given a recurrent state") };
-        cache
-    }
-
-    pub(crate) fn cache_mut(&mut self) -> &mut Cache {
-        let Self::Cache(cache) = self else { panic!("attention was given a recurrent state") };
-        cache
+    /// Exchanges its threads for those of `pool`, so that back ends which take turns can share them.
+    pub fn swap_pool(&mut self, pool: &mut Pool) {
+        mem::swap(&mut self.pool, pool);
+        self.running_threads = self.pool.threads().min(self.cores);
     }
 }
 
@@ -108,9 +88,7 @@ impl Backend for Cpu {
     fn begin(&mut self, segments: &mut [Segment<'_, Self>]) -> Result<(), BackendError> {
         self.pool.survive_fork();
         for segment in segments {
-            if let State::Cache(cache) = segment.state {
-                cache.claim(segment.position..segment.position + segment.rows.len())?;
-            }
+            segment.state.claim(segment.position..segment.position + segment.rows.len())?;
         }
         Ok(())
     }
@@ -145,6 +123,14 @@ impl Backend for Cpu {
         norm::norm_rows(self, x, norm, out, None);
     }
 
+    fn add_norm(&mut self, x: &Buffer, norm: &Norm<Self>, out: &mut Buffer) {
+        norm::add_norm(self, x, norm, out);
+    }
+
+    fn norm_heads(&mut self, x: &mut Buffer, norm: &Norm<Self>) {
+        norm::norm_heads(self, x, norm);
+    }
+
     fn norm_shift(
         &mut self,
         segments: &mut [Segment<'_, Self>],
@@ -175,6 +161,10 @@ impl Backend for Cpu {
         });
     }
 
+    fn add_experts(&mut self, op: Experts<'_, Self>, out: &mut Buffer) {
+        experts::add_experts(self, &op, out);
+    }
+
     fn wkv4(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv4<'_, Self>, out: &mut Buffer) {
         wkv::wkv4(self, segments, op, out);
     }
@@ -187,6 +177,19 @@ impl Backend for Cpu {
         wkv::wkv7(self, segments, op, out);
     }
 
+    fn convolve(&mut self, segments: &mut [Segment<'_, Self>], op: Convolution<'_, Self>, out: &mut Buffer) {
+        convolution::convolve(self, segments, &op, out);
+    }
+
+    fn gated_delta(
+        &mut self,
+        segments: &mut [Segment<'_, Self>],
+        op: GatedDelta<'_, Self>,
+        out: &mut Buffer,
+    ) {
+        delta::gated_delta(self, segments, &op, out);
+    }
+
     fn attention(&mut self, segments: &mut [Segment<'_, Self>], op: Attention<'_, Self>, out: &mut Buffer) {
         attention::attention(self, segments, op, out);
     }
@@ -194,7 +197,7 @@ impl Backend for Cpu {
 
 impl Cpu {
     /// Gives `out` a shape and has `fill` write each of its rows.
-    fn fill_rows(
+    pub(crate) fn fill_rows(
         &mut self,
         out: &mut Buffer,
         (rows, width): (usize, usize),

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use redpoll_core::backend::BackendError;
+
 use crate::memory::{Line, Shared, grown};
 
 /// Rows of `f32`, one after another.
@@ -40,6 +42,12 @@ impl Buffer {
         &self.values()[row * self.width..][..self.width]
     }
 
+    /// Makes room for `len` values, so that no shape up to that size allocates. It may lose its values.
+    pub fn reserve(&mut self, len: usize) -> Result<(), BackendError> {
+        self.reshape(0, 0);
+        reserve(&mut self.lines, len.div_ceil(Line::BYTES / size_of::<f32>()))
+    }
+
     /// Gives the buffer a shape. If it had that shape, it keeps its values.
     pub fn reshape(&mut self, rows: usize, width: usize) -> &mut [f32] {
         (self.rows, self.width) = (rows, width);
@@ -50,6 +58,19 @@ impl Buffer {
     pub(crate) fn share(&mut self, rows: usize, width: usize) -> SharedBuffer<'_> {
         SharedBuffer { values: Shared::new(self.reshape(rows, width)), width }
     }
+}
+
+/// Gives `lines` a capacity of `len`, or fails where growing would abort. It may lose its contents.
+pub(crate) fn reserve(lines: &mut Vec<Line>, len: usize) -> Result<(), BackendError> {
+    if lines.capacity() >= len {
+        return Ok(());
+    }
+    // Freed first, so that the old and the new size need not fit together.
+    *lines = Vec::new();
+    lines.try_reserve_exact(len).map_err(|_| {
+        let mebibytes = len.div_ceil((1 << 20) / Line::BYTES);
+        BackendError::out_of_memory(format!("out of memory: cannot allocate {mebibytes} MiB more"))
+    })
 }
 
 /// A buffer whose parts are written by different tasks.

@@ -4,11 +4,15 @@
 
 #[macro_use]
 mod isa;
+#[macro_use]
+mod heads;
 
 mod attention;
 mod backend;
 mod buffer;
-mod cache;
+mod convolution;
+mod delta;
+mod experts;
 mod limits;
 mod math;
 mod matmul;
@@ -16,16 +20,17 @@ mod memory;
 mod norm;
 mod os;
 mod pool;
-mod recurrent;
+mod sizer;
+mod state;
 mod wkv;
 
 pub use attention::rotations;
-pub use backend::{Cpu, State};
+pub use backend::Cpu;
 pub use buffer::Buffer;
-pub use cache::Cache;
 pub use isa::Isa;
 pub use limits::{Limits, Tally};
 pub use matmul::Matrix;
 pub use os::default_threads;
 pub use pool::Pool;
-pub use recurrent::Recurrent;
+pub use sizer::{Extent, Sizer};
+pub use state::State;

@@ -33,6 +33,27 @@ fn sigmoid<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     s.splat(1.0) / (s.splat(1.0) + exp(s, s.zero() - x))
 }
 
+/// `max(x, 0) − ½|x| · erfc(|x| / √2)`, with formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
+#[inline(always)]
+fn gelu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    let size = x.max(s.zero() - x);
+    let z = size * s.splat(std::f32::consts::FRAC_1_SQRT_2);
+    let t = s.splat(1.0) / z.mul_add(s.splat(0.327_591_1), s.splat(1.0));
+    let mut series = s.splat(1.061_405_4);
+    for coefficient in [-1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = series.mul_add(t, s.splat(coefficient));
+    }
+    let erfc = series * t * exp(s, s.zero() - z * z);
+    (size * s.splat(-0.5)).mul_add(erfc, s.zero().max(x))
+}
+
+/// `x · σ(2u)`, which equals `½x · (1 + tanh u)`.
+#[inline(always)]
+fn gelu_tanh<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    const TWICE_ROOT: f32 = 1.595_769_2; // 2√(2/π)
+    x * sigmoid(s, x * (x * x).mul_add(s.splat(0.044_715 * TWICE_ROOT), s.splat(TWICE_ROOT)))
+}
+
 /// Applies `activation` to all of `values`.
 #[inline(always)]
 pub(crate) fn activate<S: Simd>(s: S, activation: Activation, values: &mut [[f32; LANES]]) {
@@ -49,6 +70,8 @@ pub(crate) fn activate<S: Simd>(s: S, activation: Activation, values: &mut [[f32
         Activation::Tanh => each!(x => sigmoid(s, x + x).mul_add(s.splat(2.0), s.splat(-1.0))),
         Activation::Sigmoid => each!(x => sigmoid(s, x)),
         Activation::Silu => each!(x => x * sigmoid(s, x)),
+        Activation::Gelu => each!(x => gelu(s, x)),
+        Activation::GeluTanh => each!(x => gelu_tanh(s, x)),
         Activation::ReluSquared => each!(x => s.zero().max(x) * s.zero().max(x)),
         Activation::Decay6 => each!(x => exp(s, s.zero() - exp(s, x))),
         Activation::Decay7 => each!(x => exp(s, s.splat(-0.606_531) * sigmoid(s, x))),

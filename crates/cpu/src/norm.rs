@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
 use redpoll_core::backend::{Norm, Segment, Shifted, Sublayer};
 
 use crate::{
@@ -67,6 +68,48 @@ pub(crate) fn norm_rows(
     });
 }
 
+pub(crate) fn add_norm(cpu: &mut Cpu, x: &Buffer, norm: &Norm<Cpu>, out: &mut Buffer) {
+    let (rows, width) = (x.rows(), x.width());
+    assert_eq!((out.rows(), out.width()), (rows, width));
+    let isa = cpu.isa;
+    let out = out.share(rows, width);
+    for_each_row(cpu, rows, width, |row, normed| {
+        // SAFETY: each row is in one task.
+        let out = unsafe { out.part(row, 0..width) };
+        dispatch!(isa, |s| {
+            normalize(s, x.row(row), norm, 0..width, normed);
+            for at in (0..width).step_by(LANES) {
+                (s.load_at(out, at) + s.load_at(normed, at)).store_at(out, at);
+            }
+        });
+    });
+}
+
+pub(crate) fn norm_heads(cpu: &mut Cpu, x: &mut Buffer, norm: &Norm<Cpu>) {
+    let (rows, width) = (x.rows(), x.width());
+    let size = norm.weight.values().len();
+    let isa = cpu.isa;
+    let x = x.share(rows, width);
+    for_each_row(cpu, rows, width, |row, before| {
+        // SAFETY: each row is in one task.
+        let x = unsafe { x.part(row, 0..width) };
+        before.copy_from_slice(x);
+        dispatch!(isa, |s| for (head, out) in before.chunks(size).zip(x.chunks_mut(size)) {
+            normalize(s, head, norm, 0..size, out);
+        });
+    });
+}
+
+/// Calls `task` for each of `rows`, with room for `width` values.
+fn for_each_row(cpu: &mut Cpu, rows: usize, width: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
+    let task_rows = TASK_VALUES.div_ceil(width);
+    cpu.pool.run_with_scratch(rows.div_ceil(task_rows), width.div_ceil(LANES), |index, scratch| {
+        for row in index * task_rows..rows.min((index + 1) * task_rows) {
+            task(row, &mut cast_slice_mut(scratch)[..width]);
+        }
+    });
+}
+
 pub(crate) fn norm_shift(
     cpu: &mut Cpu,
     segments: &mut [Segment<'_, Cpu>],
@@ -78,7 +121,7 @@ pub(crate) fn norm_shift(
     norm_rows(cpu, x, norm, &mut out.current, Some(&mut out.previous));
     let previous = out.previous.reshape(x.rows(), x.width());
     for segment in segments {
-        let remembered = segment.state.recurrent().last_input(layer, sublayer);
+        let remembered = segment.state.fixed_mut(layer).input_mut(sublayer as usize);
         previous[segment.rows.start * x.width()..][..x.width()].copy_from_slice(remembered);
         remembered.copy_from_slice(out.current.row(segment.rows.end - 1));
     }

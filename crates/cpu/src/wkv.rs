@@ -1,121 +1,37 @@
 //! RWKV's recurrences. A task is one head of one sequence, and runs through its tokens in order
 //! with the head's memory in the first-level cache.
 
-use std::ops::Range;
-
 use bytemuck::cast_slice_mut;
-use redpoll_core::{
-    backend::{Decay, Memory, Segment, Wkv4, Wkv6, Wkv7},
-    recycle,
-};
+use redpoll_core::backend::{Decay, Segment, Wkv4, Wkv6, Wkv7};
 
 use crate::{
     Buffer, Cpu,
-    buffer::SharedBuffer,
+    heads::{Head, for_each_head, strips},
     isa::{Floats, LANES, Simd, prefetch},
     math::exp,
-    memory::Shared,
     norm::normalize,
-    recurrent::head_len,
 };
 
-type Lanes = [f32; LANES];
-
-/// RWKV-4 has no heads, so it is cut into tasks of this many channels.
-const WKV4_TASK_CHANNELS: usize = 256;
-/// Strips that advance together when there are registers for them, to hide the latency of sums.
-const ROOMY_STRIPS: usize = 4;
-/// Arrays of a head's size that a task needs.
+/// Arrays of a head's size that RWKV-7 needs.
 const WORK_ARRAYS: usize = 7;
-
-/// One task's share of a recurrence.
-struct Head<'a> {
-    memory: &'a mut [Lanes],
-    rows: Range<usize>,
-    channels: Range<usize>,
-    output: &'a SharedBuffer<'a>,
-}
-
-impl Head<'_> {
-    /// The head's part of a row of `buffer`. Also asks for the part two rows on, which lies too
-    /// far away for the CPU to foresee.
-    #[inline(always)]
-    fn of<'b>(&self, buffer: &'b Buffer, row: usize) -> &'b [f32] {
-        let part = &buffer.row(row)[self.channels.clone()];
-        if row + 2 < self.rows.end {
-            for at in (0..part.len()).step_by(LANES) {
-                prefetch(part.as_ptr().wrapping_add(2 * buffer.width() + at));
-            }
-        }
-        part
-    }
-
-    /// The head's part of a vector of weights.
-    #[inline(always)]
-    fn weights<'b>(&self, vector: &'b Buffer) -> &'b [f32] {
-        &vector.values()[self.channels.clone()]
-    }
-
-    #[inline(always)]
-    fn output(&mut self, row: usize) -> &mut [f32] {
-        assert!(self.rows.contains(&row));
-        // SAFETY: these channels of the head's rows belong to its task alone.
-        unsafe { self.output.part(row, self.channels.clone()) }
-    }
-}
-
-/// Calls `task` for each head of each segment, with [`WORK_ARRAYS`] arrays of the head's padded size.
-fn for_each_head(
-    cpu: &mut Cpu,
-    segments: &mut [Segment<'_, Cpu>],
-    layer: usize,
-    out: &mut Buffer,
-    task: impl Fn(Head<'_>, [&mut [f32]; WORK_ARRAYS]) + Sync,
-) {
-    let Some(last) = segments.last_mut() else { return };
-    let (shape, rows) = (last.state.recurrent().shape(), last.rows.end);
-    let (size, len) = match shape.memory {
-        Memory::Sums => (WKV4_TASK_CHANNELS, 3 * WKV4_TASK_CHANNELS / LANES),
-        _ => (shape.head_size(), head_len(&shape)),
-    };
-    let (heads, total_len) = (shape.width.div_ceil(size), shape.heads * head_len(&shape));
-    let mut memories = recycle(std::mem::take(&mut cpu.memories));
-    let mut next_row = 0;
-    for segment in segments {
-        assert_eq!(std::mem::replace(&mut next_row, segment.rows.end), segment.rows.start);
-        memories.push((Shared::new(segment.state.recurrent().memory(layer)), segment.rows.clone()));
-    }
-    let (output, array_lines) = (out.share(rows, shape.width), size.div_ceil(LANES));
-    cpu.pool.run_with_scratch(memories.len() * heads, WORK_ARRAYS * array_lines, |index, scratch| {
-        let ((memory, rows), head) = (&memories[index / heads], index % heads);
-        // SAFETY: each head of each segment is in one task.
-        let memory = unsafe { memory.part(head * len..total_len.min((head + 1) * len)) };
-        let channels = head * size..shape.width.min((head + 1) * size);
-        let mut arrays = scratch.chunks_exact_mut(array_lines).map(cast_slice_mut);
-        let arrays = std::array::from_fn(|_| arrays.next().unwrap_or_default());
-        task(Head { memory, rows: rows.clone(), channels, output: &output }, arrays);
-    });
-    cpu.memories = recycle(memories);
-}
-
-/// A layer's memory for each segment of a step, and the segment's rows.
-pub(crate) type Memories<'a> = Vec<(Shared<'a, Lanes>, Range<usize>)>;
 
 pub(crate) fn wkv4(cpu: &mut Cpu, segments: &mut [Segment<'_, Cpu>], op: Wkv4<'_, Cpu>, out: &mut Buffer) {
     let isa = cpu.isa;
-    for_each_head(cpu, segments, op.layer, out, |mut head, _| dispatch!(isa, |s| run4(s, &op, &mut head)));
+    for_each_head(cpu, segments, op.layer, 0, out, |mut head, _| dispatch!(isa, |s| run4(s, &op, &mut head)));
 }
 
 pub(crate) fn wkv6(cpu: &mut Cpu, segments: &mut [Segment<'_, Cpu>], op: Wkv6<'_, Cpu>, out: &mut Buffer) {
     let isa = cpu.isa;
-    for_each_head(cpu, segments, op.layer, out, |mut head, [y, ..]| {
-        dispatch!(isa, |s| run6(s, &op, &mut head, y))
+    for_each_head(cpu, segments, op.layer, 1, out, |mut head, y| {
+        dispatch!(isa, |s| run6(s, &op, &mut head, cast_slice_mut(y)))
     });
 }
 
 pub(crate) fn wkv7(cpu: &mut Cpu, segments: &mut [Segment<'_, Cpu>], op: Wkv7<'_, Cpu>, out: &mut Buffer) {
     let isa = cpu.isa;
-    for_each_head(cpu, segments, op.layer, out, |mut head, work| {
+    for_each_head(cpu, segments, op.layer, WORK_ARRAYS, out, |mut head, scratch| {
+        let mut arrays = scratch.chunks_exact_mut(scratch.len() / WORK_ARRAYS).map(cast_slice_mut);
+        let work = std::array::from_fn(|_| arrays.next().unwrap_or_default());
         dispatch!(isa, |s| run7(s, &op, &mut head, work))
     });
 }
@@ -145,23 +61,6 @@ fn run4<S: Simd>(s: S, op: &Wkv4<'_, Cpu>, head: &mut Head<'_>) {
             y.store_at(head.output(row), at);
         }
     }
-}
-
-/// Evaluates `$body` for consecutive groups of `$count` strips, which cover `$strips`.
-macro_rules! for_strips {
-    ($simd:ty, $strips:expr, |$first:ident, $count:ident| $body:expr) => {{
-        let (strips, mut $first) = ($strips, 0);
-        while <$simd>::TILES.roomy && $first + ROOMY_STRIPS <= strips {
-            const $count: usize = ROOMY_STRIPS;
-            $body;
-            $first += $count;
-        }
-        while $first < strips {
-            const $count: usize = 1;
-            $body;
-            $first += $count;
-        }
-    }};
 }
 
 #[inline(always)]
@@ -197,6 +96,13 @@ fn run6<S: Simd>(s: S, op: &Wkv6<'_, Cpu>, head: &mut Head<'_>, y: &mut [f32]) {
     }
 }
 
+/// ```text
+/// for each token:
+///     recalled = κ · S
+///     for each key i:  S[i] = w[i] · S[i] − κ[i] · a[i] · recalled + k′[i] · v
+///     y = r · S
+/// ```
+///
 /// `κ · S` is needed before a token can update `S`. It is summed while the token before writes
 /// `S`, so a prompt passes over the memory once for each token, not twice.
 #[inline(always)]
@@ -277,17 +183,6 @@ fn run7<S: Simd>(s: S, op: &Wkv7<'_, Cpu>, head: &mut Head<'_>, work: [&mut [f32
             s.load_at(values, at).mul_add(own_share, s.load_at(out, at)).store_at(out, at);
         }
     }
-}
-
-/// `J` strips of a head's memory, from `first` on.
-#[inline(always)]
-fn strips<const J: usize>(memory: &mut [Lanes], size: usize, first: usize) -> [&mut [Lanes]; J] {
-    let mut rest = &mut memory[first * size..];
-    let mut strips: [&mut [Lanes]; J] = std::array::from_fn(|_| Default::default());
-    for strip in &mut strips {
-        (*strip, rest) = rest.split_at_mut(size);
-    }
-    strips
 }
 
 /// `key · removal`, scaled to length 1.

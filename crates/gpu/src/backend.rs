@@ -3,7 +3,8 @@
 use std::mem;
 
 use redpoll_core::backend::{
-    Attention, Backend, Linear, Norm, Segment, Shifted, Sublayer, Weights, Wkv4, Wkv6, Wkv7,
+    Attention, Backend, Convolution, Experts, GatedDelta, Linear, Norm, Segment, Shifted, Sublayer, Weights,
+    Wkv4, Wkv6, Wkv7,
 };
 
 use crate::{
@@ -52,7 +53,7 @@ impl Gpu {
         self.recorder.run(None)
     }
 
-    /// Shapes `out`, and returns the parameters that both kernels of `norm.wgsl` start with.
+    /// Shapes `out`, and returns the parameters that the kernels of `norm.wgsl` start with.
     fn norm_params(&mut self, x: &Buffer, norm: &Norm<Self>, out: &mut Buffer) -> [u32; 6] {
         assert_eq!(norm.weight.len, x.width);
         self.recorder.shape(out, x.shape());
@@ -127,6 +128,19 @@ impl Backend for Gpu {
         self.recorder.dispatch(Kernel::Norm, &params, None, [1, x.rows, 1]);
     }
 
+    fn add_norm(&mut self, x: &Buffer, norm: &Norm<Self>, out: &mut Buffer) {
+        assert_eq!(x.shape(), out.shape());
+        let params = self.norm_params(x, norm, out);
+        self.recorder.dispatch(Kernel::AddNorm, &params, None, [1, x.rows, 1]);
+    }
+
+    fn norm_heads(&mut self, x: &mut Buffer, norm: &Norm<Self>) {
+        let size = norm.weight.len;
+        assert!(x.width.is_multiple_of(size) && norm.bias.is_none());
+        let params = [x.word(), x.row_words(), size as u32, norm.weight.word(), norm.eps.to_bits()];
+        self.recorder.dispatch(Kernel::NormHeads, &params, None, [x.width / size, x.rows, 1]);
+    }
+
     fn norm_shift(
         &mut self,
         segments: &mut [Segment<'_, Self>],
@@ -135,7 +149,7 @@ impl Backend for Gpu {
         norm: &Norm<Self>,
         out: &mut Shifted<Self>,
     ) {
-        assert!(segments.iter().all(|segment| segment.state.recurrent_shape().width == x.width));
+        assert!(segments.iter().all(|segment| segment.state.fixed_shape(layer).width == x.width));
         let shared = self.norm_params(x, norm, &mut out.current);
         self.recorder.shape(&mut out.previous, x.shape());
         for batch in batches(&mut self.recorder, segments, layer, Cut::ROWS) {
@@ -161,6 +175,11 @@ impl Backend for Gpu {
         self.recorder.dispatch(Kernel::RowProducts, &params.concat(), None, groups);
     }
 
+    /// Fails the step. Choosing experts would make the device wait for the host in every layer.
+    fn add_experts(&mut self, _: Experts<'_, Self>, _: &mut Buffer) {
+        self.recorder.fail(self.device().error("experts run only on the CPU"));
+    }
+
     fn wkv4(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv4<'_, Self>, out: &mut Buffer) {
         recurrence::wkv4(&mut self.recorder, segments, op, out);
     }
@@ -171,6 +190,19 @@ impl Backend for Gpu {
 
     fn wkv7(&mut self, segments: &mut [Segment<'_, Self>], op: Wkv7<'_, Self>, out: &mut Buffer) {
         recurrence::wkv7(&mut self.recorder, segments, op, out);
+    }
+
+    fn convolve(&mut self, segments: &mut [Segment<'_, Self>], op: Convolution<'_, Self>, out: &mut Buffer) {
+        recurrence::convolve(&mut self.recorder, segments, op, out);
+    }
+
+    fn gated_delta(
+        &mut self,
+        segments: &mut [Segment<'_, Self>],
+        op: GatedDelta<'_, Self>,
+        out: &mut Buffer,
+    ) {
+        recurrence::gated_delta(&mut self.recorder, segments, op, out);
     }
 
     fn attention(&mut self, segments: &mut [Segment<'_, Self>], op: Attention<'_, Self>, out: &mut Buffer) {

@@ -50,13 +50,17 @@ pub(crate) enum Kernel {
     RowProducts,
     Prepare,
     Norm,
+    AddNorm,
     NormShift,
+    NormHeads,
     Embed(DType),
     Matvec { dtype: DType, tokens: usize },
     Matmul(DType),
     Wkv4,
     Wkv6 { size: usize },
     Wkv7 { size: usize },
+    Convolve,
+    Delta { keys: usize, values: usize },
     Append(CacheForm),
     Attend(CacheForm),
     Merge,
@@ -94,16 +98,21 @@ impl Kernel {
             Self::Gather => (String::new(), shaders!("gather")),
             Self::RowProducts => (String::new(), shaders!("row_products")),
             Self::Prepare => (String::new(), shaders!("prepare")),
-            Self::Norm | Self::NormShift => (reductions(256), shaders!("norm")),
+            Self::Norm | Self::AddNorm | Self::NormShift => (reductions(256), shaders!("norm")),
+            Self::NormHeads => (reductions(64), shaders!("norm_heads")),
             Self::Embed(dtype) => (weights(dtype), shaders!("embed")),
             Self::Matvec { dtype, tokens } => (
                 format!("const TOKENS = {tokens}u;\n{}{}", weights(dtype), reductions(64)),
-                shaders!("projection", "matvec"),
+                shaders!("activation", "projection", "matvec"),
             ),
-            Self::Matmul(dtype) => (weights(dtype), shaders!("projection", "matmul")),
+            Self::Matmul(dtype) => (weights(dtype), shaders!("activation", "projection", "matmul")),
             Self::Wkv4 => (String::new(), shaders!("wkv4")),
             Self::Wkv6 { size } => (head(size), shaders!("head", "wkv6")),
             Self::Wkv7 { size } => (head(size), shaders!("head", "wkv7")),
+            Self::Convolve => (String::new(), shaders!("activation", "convolve")),
+            Self::Delta { keys, values } => {
+                (format!("const KEYS = {keys}u;\n{}", head(values)), shaders!("delta"))
+            }
             Self::Append(form) => (cache(form), shaders!("cache", "append")),
             Self::Attend(form) => (cache(form) + &reductions(64), shaders!("cache", "attend")),
             Self::Merge => (String::new(), shaders!("merge")),
@@ -114,6 +123,7 @@ impl Kernel {
 
     fn entry_point(self) -> &'static str {
         match self {
+            Self::AddNorm => "add",
             Self::NormShift => "shift",
             Self::Fill => "fill",
             _ => "main",
@@ -123,7 +133,8 @@ impl Kernel {
     /// How it uses the last bind group, if it does.
     fn resource(self) -> Option<Access> {
         match self {
-            Self::Gather | Self::RowProducts | Self::Prepare | Self::Norm | Self::Merge => None,
+            Self::Gather | Self::RowProducts | Self::Prepare | Self::Merge => None,
+            Self::Norm | Self::AddNorm | Self::NormHeads => None,
             Self::Embed(_) | Self::Matvec { .. } | Self::Matmul(_) => Some(Access::Read),
             _ => Some(Access::Write),
         }

@@ -182,7 +182,7 @@ fn launches<'a>(group: &[Linear<'a, Gpu>], inputs: [u32; MAX_GROUP]) -> Vec<Laun
     launches
 }
 
-fn activation_number(activation: Activation) -> u32 {
+pub(crate) fn activation_number(activation: Activation) -> u32 {
     match activation {
         Activation::Identity => 0,
         Activation::Tanh => 1,
@@ -191,6 +191,8 @@ fn activation_number(activation: Activation) -> u32 {
         Activation::ReluSquared => 4,
         Activation::Decay6 => 5,
         Activation::Decay7 => 6,
+        Activation::Gelu => 7,
+        Activation::GeluTanh => 8,
     }
 }
 

@@ -1,12 +1,13 @@
-//! RWKV's recurrences. One dispatch advances every sequence of a batch.
+//! The operators on fixed slots. One dispatch advances every sequence of a batch.
 
-use redpoll_core::backend::{Decay, Memory, Norm, Segment, Wkv4, Wkv6, Wkv7};
+use redpoll_core::backend::{Convolution, Decay, GatedDelta, Memory, Norm, Segment, Wkv4, Wkv6, Wkv7};
 
 use crate::{
     Buffer, Gpu, Vector,
     backend::SIMPLE_THREADS,
     buffer::NONE,
     kernel::{Kernel, MOST_ITERATIONS, head_threads},
+    linear::activation_number,
     recorder::Recorder,
     state::{Cut, batches},
 };
@@ -31,7 +32,7 @@ impl Pass {
     /// `params` follow the three that say which sequences and tokens a dispatch takes.
     fn run(self, recorder: &mut Recorder, segments: &[Segment<'_, Gpu>], params: &[u32]) {
         let longest = segments.iter().map(|segment| segment.rows.len()).max().unwrap_or(0);
-        let tokens = MOST_ITERATIONS / self.iterations;
+        let tokens = (MOST_ITERATIONS / self.iterations).max(1);
         for batch in batches(recorder, segments, self.layer, Cut::WHOLE) {
             for first in (0..longest).step_by(tokens) {
                 let params = [&[batch.spans, first as u32, tokens as u32], params].concat();
@@ -48,7 +49,7 @@ pub(crate) fn wkv4(
     out: &mut Buffer,
 ) {
     let Some(last) = segments.last() else { return };
-    let shape = last.state.recurrent_shape();
+    let shape = last.state.fixed_shape(op.layer);
     assert_eq!(shape.memory, Memory::Sums);
     recorder.shape(out, (last.rows.end, shape.width));
     assert!(op.key.shape() == out.shape() && op.value.shape() == out.shape());
@@ -88,6 +89,49 @@ pub(crate) fn wkv7(
     advance_heads(recorder, segments, (op.layer, Memory::ValueByKey), op.norm, &operands.concat(), out);
 }
 
+pub(crate) fn convolve(
+    recorder: &mut Recorder,
+    segments: &[Segment<'_, Gpu>],
+    op: Convolution<'_, Gpu>,
+    out: &mut Buffer,
+) {
+    let Some(last) = segments.last() else { return };
+    let shape = last.state.fixed_shape(op.layer);
+    assert_eq!((op.x.width, op.taps.len), (shape.width, (shape.inputs + 1) * shape.width));
+    recorder.shape(out, op.x.shape());
+    let params = [
+        [shape.width as u32, out.row_words(), shape.inputs as u32, activation_number(op.activation)],
+        [out.word(), op.x.word(), op.times.map_or(NONE, same_shape(op.x)), op.taps.word()],
+    ];
+    let groups = shape.width.div_ceil(SIMPLE_THREADS);
+    let pass = Pass { kernel: Kernel::Convolve, layer: op.layer, groups, iterations: shape.inputs + 2 };
+    pass.run(recorder, segments, params.as_flattened());
+}
+
+pub(crate) fn gated_delta(
+    recorder: &mut Recorder,
+    segments: &[Segment<'_, Gpu>],
+    op: GatedDelta<'_, Gpu>,
+    out: &mut Buffer,
+) {
+    let Some(last) = segments.last() else { return };
+    let shape = last.state.fixed_shape(op.layer);
+    let (keys, values) = (shape.keys, shape.values);
+    assert_eq!(op.qkv.width, 2 * op.key_heads * keys + shape.heads * values);
+    assert_eq!([op.rate.width, op.time_step.width, op.norm.weight.len], [shape.heads, shape.heads, values]);
+    recorder.shape(out, (last.rows.end, shape.heads * values));
+    let memory = shape.inputs * shape.width.next_multiple_of(4);
+    let params = [
+        [out.word(), out.row_words(), op.qkv.word(), op.qkv.row_words()],
+        [op.rate.word(), op.time_step.word(), op.rate.row_words(), op.decay.word()],
+        [op.key_heads as u32, memory as u32, op.norm.weight.word(), op.norm.eps.to_bits()],
+    ];
+    let iterations = 2 * values.div_ceil(head_threads(values)) * keys + OTHER_ITERATIONS;
+    let pass =
+        Pass { kernel: Kernel::Delta { keys, values }, layer: op.layer, groups: shape.heads, iterations };
+    pass.run(recorder, segments, params.as_flattened());
+}
+
 /// Gives the first word of buffers that must have the shape of `model`.
 fn same_shape(model: &Buffer) -> impl Fn(&Buffer) -> u32 + Copy {
     move |buffer| {
@@ -106,10 +150,10 @@ fn advance_heads(
     out: &mut Buffer,
 ) {
     let Some(last) = segments.last() else { return };
-    let shape = last.state.recurrent_shape();
+    let shape = last.state.fixed_shape(layer);
     assert_eq!(shape.memory, memory);
     recorder.shape(out, (last.rows.end, shape.width));
-    let size = shape.head_size();
+    let size = shape.values;
     let kernel = if memory == Memory::KeyByValue { Kernel::Wkv6 { size } } else { Kernel::Wkv7 { size } };
     let bias = norm.bias.as_ref().map_or(NONE, Vector::word);
     let params =

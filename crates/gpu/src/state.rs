@@ -1,12 +1,12 @@
-//! A sequence's memory on a device: a block for each layer.
+//! A sequence's memory on a device: a block for each layer's slot.
 //!
-//! RWKV's layer is its flat layer, with each vector, and each row of RWKV-7's memory, padded to
-//! whole quads. A cache's layer is described in `cache.wgsl`.
+//! A fixed slot is its flat form, with each input, and each row of RWKV-4's and RWKV-7's memory, padded
+//! to whole quads. A paged slot is one run of tokens here, which `cache.wgsl` describes.
 
 use std::{iter::repeat_n, mem, ops::Range, sync::Arc};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use redpoll_core::backend::{CacheShape, Memory, RecurrentShape, Segment, StateShape};
+use redpoll_core::backend::{FixedShape, Memory, PagedShape, Segment, SlotShape};
 
 use crate::{
     Device, Gpu, QUAD, Result, heap::Block, recorder::Recorder, recurrence::LARGEST_HEAD, storage::Storage,
@@ -16,145 +16,168 @@ use crate::{
 /// A cached head is padded to a multiple of this many channels.
 pub(crate) const CHUNK_CHANNELS: usize = 8;
 
-/// A cache grows by a quarter, to a multiple of this many tokens.
+/// A paged slot grows by a quarter, to a multiple of this many tokens.
 const GROWTH_TOKENS: usize = 128;
 
 /// The last layers of one sequence's memory.
 pub struct State {
     pub(crate) device: Device,
-    shape: StateShape,
     first_layer: usize,
-    /// A cache has none before its first token.
-    layers: Vec<Block>,
-    /// The tokens in a cache.
-    tokens: usize,
+    slots: Vec<Slot>,
+}
+
+struct Slot {
+    layer: usize,
+    shape: SlotShape,
+    /// A paged slot has none before its first token.
+    block: Option<Block>,
+    /// The positions that a paged slot holds, from the start of its block.
+    held: Range<usize>,
+}
+
+impl Slot {
+    fn block(&self) -> &Block {
+        self.block.as_ref().expect("a slot in use has memory")
+    }
+
+    /// The bytes of its block that hold something.
+    fn used_bytes(&self) -> usize {
+        match self.shape {
+            SlotShape::Fixed(shape) => stretches(shape).map(|bytes| bytes.next_multiple_of(QUAD)).sum(),
+            SlotShape::Paged(shape) => self.held.len() * PagedSizes::of(shape).token,
+        }
+    }
+
+    /// The quad at which the slot starts. Once a window has moved on, that is where position 0 would be,
+    /// modulo 2³², as the kernels' arithmetic is.
+    fn quad(&self) -> u32 {
+        let token_quads = self.shape.paged().map_or(0, |shape| PagedSizes::of(shape).token / QUAD);
+        self.block().quad().wrapping_sub(self.held.start.wrapping_mul(token_quads) as u32)
+    }
+
+    /// Makes room in a paged slot for `positions`, and forgets the tokens after them.
+    fn claim(&mut self, device: &Device, positions: Range<usize>) -> Result<()> {
+        let SlotShape::Paged(shape) = self.shape else { return Ok(()) };
+        if self.held.is_empty() {
+            self.held = positions.start..positions.start;
+        }
+        assert!((self.held.start..=self.held.end).contains(&positions.start), "a slot has no gaps");
+        let token_bytes = PagedSizes::of(shape).token;
+        let room = self.block.as_ref().map_or(0, |block| block.len() / token_bytes);
+        if positions.end - self.held.start > room {
+            // Tokens that have left the window stay behind when the slot moves.
+            let first = shape.first_needed(positions.start).max(self.held.start);
+            let needed = positions.end - first;
+            let kept = positions.start - first;
+            let wanted = needed.max(kept + kept / 4).next_multiple_of(GROWTH_TOKENS);
+            let bytes = wanted.min(device.0.largest_slab / token_bytes).max(needed) * token_bytes;
+            let passed = first - self.held.start;
+            if passed > 0 || !self.block.as_mut().is_some_and(|block| block.extend(bytes)) {
+                let new = device.state_block(self.layer, bytes)?;
+                if let Some(old) = &self.block {
+                    device.copy(&[(old.place(passed * token_bytes), new.place(0), kept * token_bytes)])?;
+                }
+                self.block = Some(new);
+                self.held.start = first;
+            }
+        }
+        self.held.end = positions.end;
+        Ok(())
+    }
 }
 
 impl State {
-    /// Room for the layers of `shape` from `first_layer` on. A cache starts empty. RWKV's state
-    /// starts with any values, until [`State::import_flat`].
-    pub fn new(device: &Device, shape: StateShape, first_layer: usize) -> Result<Self> {
+    /// Room for the slots of `shapes` from `first_layer` on. Paged ones start empty. Fixed ones start
+    /// with any values, until [`State::import_flat`].
+    pub fn new(device: &Device, shapes: &[SlotShape], first_layer: usize) -> Result<Self> {
         device.check()?;
-        let mut state = Self { device: device.clone(), shape, first_layer, layers: Vec::new(), tokens: 0 };
-        if let StateShape::Recurrent(shape) = shape {
-            let size = shape.head_size();
-            if shape.memory != Memory::Sums && size > LARGEST_HEAD {
-                return Err(
-                    device.error(format_args!("a head has {size} channels, and at most {LARGEST_HEAD} work"))
-                );
+        let mut slots = Vec::new();
+        for (layer, &shape) in shapes.iter().enumerate().skip(first_layer) {
+            let mut slot = Slot { layer, shape, block: None, held: 0..0 };
+            if let SlotShape::Fixed(shape) = shape {
+                let size = shape.keys.max(shape.values);
+                if shape.memory != Memory::Sums && size > LARGEST_HEAD {
+                    let cause = format_args!("a head has {size} channels, and at most {LARGEST_HEAD} work");
+                    return Err(device.error(cause));
+                }
+                slot.block = Some(device.state_block(layer, slot.used_bytes().max(QUAD))?);
             }
-            state.grow_layers(state.used_bytes(), 0)?;
+            slots.push(slot);
         }
-        Ok(state)
+        Ok(Self { device: device.clone(), first_layer, slots })
     }
 
     /// A copy, made on the device.
     pub fn try_clone(&self) -> Result<Self> {
-        let mut copy = Self::new(&self.device, self.shape, self.first_layer)?;
-        copy.claim(0..self.tokens)?;
-        let pairs = self.layers.iter().zip(&copy.layers);
-        let copies: Vec<_> =
-            pairs.map(|(from, to)| (from.place(0), to.place(0), self.used_bytes())).collect();
-        self.device.copy(&copies)?;
-        Ok(copy)
+        let device = &self.device;
+        device.check()?;
+        let mut slots = Vec::new();
+        for slot in &self.slots {
+            let block = slot.block.as_ref().map(|block| device.state_block(slot.layer, block.len()));
+            slots.push(Slot { block: block.transpose()?, held: slot.held.clone(), ..*slot });
+        }
+        let pairs = self.slots.iter().zip(&slots).filter(|(from, _)| from.block.is_some());
+        let copies = pairs.map(|(from, to)| (from.block().place(0), to.block().place(0), from.used_bytes()));
+        device.copy(&copies.collect::<Vec<_>>())?;
+        Ok(Self { device: device.clone(), first_layer: self.first_layer, slots })
     }
 
     /// The device memory that it takes.
     pub fn bytes(&self) -> usize {
-        self.layers.iter().map(Block::len).sum()
+        self.slots.iter().flat_map(|slot| &slot.block).map(Block::len).sum()
     }
 
-    fn layer_numbers(&self) -> Range<usize> {
-        let (StateShape::Recurrent(RecurrentShape { layers, .. })
-        | StateShape::Cache(CacheShape { layers, .. })) = self.shape;
-        self.first_layer..layers
-    }
-
-    /// The bytes of a layer that hold something.
-    fn used_bytes(&self) -> usize {
-        match self.shape {
-            StateShape::Recurrent(shape) => stretches(shape).map(|bytes| bytes.next_multiple_of(QUAD)).sum(),
-            StateShape::Cache(shape) => self.tokens * CacheSizes::of(shape).token,
-        }
-    }
-
-    /// Makes every layer at least `bytes` long, keeping the first `kept`.
-    fn grow_layers(&mut self, bytes: usize, kept: usize) -> Result<()> {
-        for (index, layer) in self.layer_numbers().enumerate() {
-            let Some(old) = self.layers.get_mut(index) else {
-                self.layers.push(self.device.state_block(layer, bytes)?);
-                continue;
-            };
-            if old.len() < bytes && !old.extend(bytes) {
-                let new = self.device.state_block(layer, bytes)?;
-                self.device.copy(&[(old.place(0), new.place(0), kept)])?;
-                *old = new;
-            }
-        }
-        Ok(())
-    }
-
-    /// Makes room in a cache for `positions`, and forgets the tokens after them.
+    /// Makes room in the paged slots for `positions`, and forgets the tokens after them.
     pub(crate) fn claim(&mut self, positions: Range<usize>) -> Result<()> {
-        let StateShape::Cache(shape) = self.shape else { return Ok(()) };
-        self.device.check()?;
-        assert!(positions.start <= self.tokens, "a cache has no gaps");
-        let token_bytes = CacheSizes::of(shape).token;
-        // Layers grow in order, so after a failure the last is the shortest.
-        let is_whole = self.layers.len() == self.layer_numbers().len();
-        let room = self.layers.last().filter(|_| is_whole).map_or(0, |last| last.len() / token_bytes);
-        if positions.end > room {
-            let most = self.device.0.largest_slab / token_bytes;
-            let wanted = positions.end.max(room + room / 4).next_multiple_of(GROWTH_TOKENS);
-            self.grow_layers(wanted.min(most).max(positions.end) * token_bytes, self.used_bytes())?;
-        }
-        self.tokens = positions.end;
-        Ok(())
+        self.slots.iter_mut().try_for_each(|slot| slot.claim(&self.device, positions.clone()))
     }
 
-    pub(crate) fn recurrent_shape(&self) -> RecurrentShape {
-        let StateShape::Recurrent(shape) = self.shape else { panic!("a recurrence was given a cache") };
-        shape
+    fn slot(&self, layer: usize) -> &Slot {
+        &self.slots[layer - self.first_layer]
     }
 
-    pub(crate) fn cache_shape(&self) -> CacheShape {
-        let StateShape::Cache(shape) = self.shape else { panic!("attention was given a recurrent state") };
-        shape
+    pub(crate) fn fixed_shape(&self, layer: usize) -> FixedShape {
+        self.slot(layer).shape.fixed().expect("the layer's slot is fixed")
+    }
+
+    pub(crate) fn paged_shape(&self, layer: usize) -> PagedShape {
+        self.slot(layer).shape.paged().expect("the layer's slot is paged")
     }
 }
 
-/// The bytes of each stretch of a flat layer that starts at a new quad on the device.
-fn stretches(shape: RecurrentShape) -> impl Iterator<Item = usize> {
-    let (vector, size) = (4 * shape.width, shape.head_size());
-    let memory = match shape.memory {
-        Memory::Sums => repeat_n(vector, 3),
-        Memory::ValueByKey if !size.is_multiple_of(4) => repeat_n(4 * size, shape.width),
-        _ => repeat_n(vector * size, 1),
+/// The bytes of each stretch of a flat slot that starts at a new quad on the device.
+fn stretches(shape: FixedShape) -> impl Iterator<Item = usize> {
+    let FixedShape { inputs, width, heads, keys, values, memory } = shape;
+    let memory = match memory {
+        Memory::Sums => repeat_n(4 * values, keys),
+        Memory::ValueByKey if !keys.is_multiple_of(4) => repeat_n(4 * keys, heads * values),
+        _ => repeat_n(4 * heads * keys * values, heads.min(1)),
     };
-    repeat_n(vector, 2).chain(memory)
+    repeat_n(4 * width, inputs).chain(memory)
 }
 
-/// RWKV's state as librwkv's flat floats, for just its own layers. Both panic at another length.
+/// The flat form of its fixed slots, one after another. Both panic at another length.
 impl State {
-    /// Replaces the state with `flat`.
+    /// Replaces the fixed slots with `flat`.
     pub fn import_flat(&mut self, flat: &[f32]) -> Result<()> {
         let mut rest: &[u8] = cast_slice(flat);
         let cut = |(place, len)| (place, rest.split_off(..len).expect("the length was checked"));
         self.device.upload(&self.flat_places(flat.len()).map(cut).collect::<Vec<_>>())
     }
 
-    /// Writes the state to `flat`.
+    /// Writes the fixed slots to `flat`.
     pub fn export_flat(&self, flat: &mut [f32]) -> Result<()> {
-        let (places, mut rest) = (self.flat_places(flat.len()), cast_slice_mut::<_, u8>(flat));
+        let places = self.flat_places(flat.len());
+        let mut rest = cast_slice_mut::<_, u8>(flat);
         let cut = |(place, len)| (place, rest.split_off_mut(..len).expect("the length was checked"));
         self.device.download(&mut places.map(cut).collect::<Vec<_>>())
     }
 
     /// Where each stretch of a flat state of `floats` lies, and its bytes.
     fn flat_places(&self, floats: usize) -> impl Iterator<Item = (Place<'_>, usize)> {
-        let shape = self.recurrent_shape();
-        assert_eq!(floats, self.layers.len() * shape.flat_layer_len());
-        self.layers.iter().flat_map(move |block| {
+        let fixed = self.slots.iter().filter_map(|slot| Some((slot.shape.fixed()?, slot.block())));
+        assert_eq!(floats, fixed.clone().map(|(shape, _)| shape.flat_len()).sum::<usize>());
+        fixed.flat_map(|(shape, block)| {
             stretches(shape).scan(0, |offset, bytes| {
                 Some((block.place(mem::replace(offset, *offset + bytes.next_multiple_of(QUAD))), bytes))
             })
@@ -162,78 +185,62 @@ impl State {
     }
 }
 
-/// Bytes in one layer of a cache.
-struct CacheSizes {
+/// Bytes in a paged slot.
+struct PagedSizes {
     /// A head's keys or values, in the portable form.
     head: usize,
     padded_head: usize,
     token: usize,
 }
 
-impl CacheSizes {
-    fn of(shape: CacheShape) -> Self {
+impl PagedSizes {
+    fn of(shape: PagedShape) -> Self {
         let entry = if shape.exact { 4 } else { 2 };
         let padded_head = entry * shape.head_size.next_multiple_of(CHUNK_CHANNELS);
         Self { head: entry * shape.head_size, padded_head, token: 2 * shape.heads * padded_head }
     }
 }
 
-/// A cache in the portable form, `[token][layer][keys, values][head][channel]`, for just its own layers.
-/// Both panic unless `bytes` is whole tokens.
+/// One paged slot in the portable form. Both panic unless `bytes` is whole tokens.
 impl State {
-    /// Stores tokens from position `first` on, which is at most the number that it has.
-    pub fn import_tokens(&mut self, first: usize, bytes: &[u8]) -> Result<()> {
-        let (sizes, count) = (CacheSizes::of(self.cache_shape()), self.portable_tokens(bytes));
-        if count == 0 {
-            return self.device.check();
+    /// Stores tokens from position `first` on. They are the slot's first, or follow on from those that it has.
+    pub fn import_tokens(&mut self, layer: usize, first: usize, bytes: &[u8]) -> Result<()> {
+        self.device.check()?;
+        let (sizes, positions) = self.extent(layer, first, bytes);
+        if positions.is_empty() {
+            return Ok(());
         }
-        self.claim(first..self.tokens.max(first + count))?;
-        let mut ours = vec![0; self.layers.len() * count * sizes.token];
-        self.for_each_stretch(count, |at, from, len| {
-            ours[at..at + len].copy_from_slice(&bytes[from..from + len])
-        });
-        let places = self.layers.iter().map(|block| block.place(first * sizes.token));
-        self.device.upload(&places.zip(ours.chunks(count * sizes.token)).collect::<Vec<_>>())
+        let mut padded = vec![0; positions.len() * sizes.token];
+        for (padded, head) in padded.chunks_mut(sizes.padded_head).zip(bytes.chunks(sizes.head)) {
+            padded[..sizes.head].copy_from_slice(head);
+        }
+        let slot = &mut self.slots[layer - self.first_layer];
+        slot.claim(&self.device, positions)?;
+        self.device.upload(&[(slot.block().place((first - slot.held.start) * sizes.token), &padded)])
     }
 
-    /// Fills `bytes` with tokens from position `first` on, which it must have.
-    pub fn export_tokens(&self, first: usize, bytes: &mut [u8]) -> Result<()> {
-        let (sizes, count) = (CacheSizes::of(self.cache_shape()), self.portable_tokens(bytes));
-        if count == 0 {
+    /// Fills `bytes` with tokens from position `first` on, which the slot must have.
+    pub fn export_tokens(&self, layer: usize, first: usize, bytes: &mut [u8]) -> Result<()> {
+        let (sizes, positions) = self.extent(layer, first, bytes);
+        if positions.is_empty() {
             return self.device.check();
         }
-        assert!(first + count <= self.tokens, "the cache has only {} tokens", self.tokens);
-        let mut ours = vec![0; self.layers.len() * count * sizes.token];
-        let places = self.layers.iter().map(|block| block.place(first * sizes.token));
-        self.device.download(&mut places.zip(ours.chunks_mut(count * sizes.token)).collect::<Vec<_>>())?;
-        self.for_each_stretch(count, |at, to, len| bytes[to..to + len].copy_from_slice(&ours[at..at + len]));
+        let slot = self.slot(layer);
+        assert!(slot.held.start <= first && positions.end <= slot.held.end, "the slot has {:?}", slot.held);
+        let mut padded = vec![0; positions.len() * sizes.token];
+        let place = slot.block().place((first - slot.held.start) * sizes.token);
+        self.device.download(&mut [(place, &mut padded)])?;
+        for (head, padded) in bytes.chunks_mut(sizes.head).zip(padded.chunks(sizes.padded_head)) {
+            head.copy_from_slice(&padded[..sizes.head]);
+        }
         Ok(())
     }
 
-    fn portable_tokens(&self, bytes: &[u8]) -> usize {
-        let token_bytes =
-            CacheShape { layers: self.layer_numbers().len(), ..self.cache_shape() }.token_bytes();
-        assert!(bytes.len().is_multiple_of(token_bytes));
-        bytes.len().checked_div(token_bytes).unwrap_or(0)
-    }
-
-    /// Calls `visit(ours, portable, len)` for each stretch of `count` tokens that is whole in both
-    /// forms. Ours has those tokens of each layer in turn.
-    fn for_each_stretch(&self, count: usize, mut visit: impl FnMut(usize, usize, usize)) {
-        let (sizes, layers) = (CacheSizes::of(self.cache_shape()), self.layers.len());
-        let (len, padded) = if sizes.head == sizes.padded_head {
-            (sizes.token, sizes.token)
-        } else {
-            (sizes.head, sizes.padded_head)
-        };
-        let mut portable = 0;
-        for index in 0..count * layers {
-            let start = (index % layers * count + index / layers) * sizes.token;
-            for ours in (start..start + sizes.token).step_by(padded) {
-                visit(ours, portable, len);
-                portable += len;
-            }
-        }
+    /// The sizes of a slot, and the positions of `bytes`.
+    fn extent(&self, layer: usize, first: usize, bytes: &[u8]) -> (PagedSizes, Range<usize>) {
+        let shape = self.paged_shape(layer);
+        assert!(bytes.len().is_multiple_of(shape.token_bytes()));
+        (PagedSizes::of(shape), first..first + bytes.len() / shape.token_bytes())
     }
 }
 
@@ -266,7 +273,7 @@ pub(crate) fn batches<'a>(
     layer: usize,
     cut: Cut,
 ) -> Vec<Batch<'a>> {
-    let block_of = |segment: &'a Segment<'_, Gpu>| &segment.state.layers[layer - segment.state.first_layer];
+    let block_of = |segment: &'a Segment<'_, Gpu>| segment.state.slot(layer).block();
     let mut batches = Vec::<Batch<'a>>::new();
     for storage in segments.iter().map(|segment| &block_of(segment).heap.storage) {
         if batches.iter().any(|batch| Arc::ptr_eq(batch.storage, storage)) {
@@ -275,7 +282,8 @@ pub(crate) fn batches<'a>(
         let mut batch = Batch { storage, spans: recorder.table(&[]), count: 0 };
         for segment in segments.iter().filter(|segment| Arc::ptr_eq(&block_of(segment).heap.storage, storage))
         {
-            let (Range { start, end }, memory) = (&segment.rows, block_of(segment).quad());
+            let Range { start, end } = &segment.rows;
+            let memory = segment.state.slot(layer).quad();
             for item in (0..segment.rows.len() * cut.per_row).step_by(cut.together) {
                 recorder.table(&[*start as u32, *end as u32, segment.position as u32, memory, item as u32]);
                 batch.count += 1;

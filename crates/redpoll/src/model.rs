@@ -7,12 +7,11 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use redpoll_core::backend::StateShape;
 use redpoll_cpu::{Cpu, Isa};
-use redpoll_formats::{Architecture, Checkpoint, RwkvVersion};
+use redpoll_formats::Checkpoint;
 
 use crate::{
-    Completion, DType, GenerateOptions, LoadOptions, Prompt, Request, Result, Scheduler, State, Tokenizer,
+    Completion, DType, GenerateOptions, LoadOptions, Prompt, Request, Result, Scheduler, Tokenizer,
     arch::LoadError,
     hub,
     language::{Clues, Fetch, Language},
@@ -42,7 +41,7 @@ pub(crate) struct Loaded {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ModelInfo {
-    /// `rwkv4`, `rwkv5.1`, `rwkv5.2`, `rwkv6`, `rwkv7`, `rwkv7a` or `llama`.
+    /// The family, such as `rwkv5.2`, `rwkv7`, `rwkv7a`, `llama` or `qwen3`.
     pub architecture: &'static str,
     /// The kind of file that it came from, for display.
     pub format: String,
@@ -114,7 +113,7 @@ impl Model {
             }
         };
         let network = Network::load(&mut Cpu::new(isa, threads), &checkpoint, options.exact_cache, gpu)?;
-        let mut info = ModelInfo::of(&checkpoint, network.state_shape, isa).placed_as(&network);
+        let mut info = ModelInfo::of(&checkpoint, &network, isa).placed_as(&network);
         info.context = info.context.into_iter().chain(options.context).min();
         let clues = Arc::new(Clues::take(&mut checkpoint, options, fetch_20b));
         let (gpu, language) = (options.gpu.clone(), Arc::default());
@@ -183,11 +182,6 @@ impl Model {
         let request = Request::new(self, prompt, options)?;
         Scheduler::new(self, self.0.threads).run(request, |_| ControlFlow::Continue(()))
     }
-
-    /// The state before any token.
-    pub fn new_state(&self) -> Result<State> {
-        State::new(self)
-    }
 }
 
 impl fmt::Debug for Model {
@@ -197,25 +191,8 @@ impl fmt::Debug for Model {
 }
 
 impl ModelInfo {
-    fn of(checkpoint: &Checkpoint, state: StateShape, isa: Isa) -> Self {
-        let (architecture, vocab_size, width, layers, heads, context) = match &checkpoint.architecture {
-            a @ (Architecture::Decoder(_) | Architecture::Encoder(_)) => {
-                (a.name(), a.vocab(), a.width(), a.layers(), a.heads(), a.context())
-            }
-            Architecture::Rwkv(c) => {
-                let name = match c.version {
-                    RwkvVersion::V4 => "rwkv4",
-                    RwkvVersion::V5_1 => "rwkv5.1",
-                    RwkvVersion::V5_2 => "rwkv5.2",
-                    RwkvVersion::V6 => "rwkv6",
-                    RwkvVersion::V7 if checkpoint.tensors.contains_key("blocks.0.ffn.s_emb.weight") => {
-                        "rwkv7a"
-                    }
-                    RwkvVersion::V7 => "rwkv7",
-                };
-                (name, c.vocab, c.width, c.layers, c.heads, None)
-            }
-        };
+    fn of(checkpoint: &Checkpoint, network: &Network, isa: Isa) -> Self {
+        let blueprint = &network.blueprint;
         let mut weight_bytes = Vec::<(DType, u64)>::new();
         for tensor in checkpoint.tensors.values() {
             match weight_bytes.iter_mut().find(|(dtype, _)| *dtype == tensor.dtype()) {
@@ -225,17 +202,14 @@ impl ModelInfo {
         }
         weight_bytes.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
         Self {
-            architecture,
+            architecture: blueprint.name,
             format: checkpoint.format.to_string(),
-            vocab_size,
-            width,
-            layers,
-            heads,
-            context,
-            flat_state_len: match state {
-                StateShape::Recurrent(shape) => Some(shape.flat_len()),
-                StateShape::Cache(_) => None,
-            },
+            vocab_size: blueprint.vocab,
+            width: blueprint.width,
+            layers: blueprint.layer_count(),
+            heads: checkpoint.architecture.heads(),
+            context: blueprint.context,
+            flat_state_len: network.flat_state_len(),
             parameters: checkpoint.tensors.values().map(|tensor| tensor.count() as u64).sum(),
             weight_bytes,
             kernels: isa.name(),

@@ -12,10 +12,11 @@ mod weights;
 use std::{
     env,
     io::{self, Write},
+    ops::Range,
     sync::Once,
 };
 
-use redpoll_formats::{Architecture, Tensors};
+use redpoll_formats::Tensors;
 #[cfg(feature = "gpu")]
 pub(crate) use redpoll_gpu::Device;
 
@@ -23,7 +24,10 @@ pub(crate) use redpoll_gpu::Device;
 pub(crate) use self::absent::*;
 #[cfg(feature = "gpu")]
 pub(crate) use self::{resident::Resident, session::Session, weights::Offloaded};
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    arch::{Blueprint, ScratchSizes},
+};
 
 /// A GPU that [`LoadOptions::gpu`](crate::LoadOptions::gpu) can name.
 #[derive(Clone, Debug)]
@@ -39,11 +43,15 @@ pub struct Adapter {
 /// Parts of a network that are to join those on a GPU.
 #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "there is nothing to upload to"))]
 pub(crate) struct Upload<'a> {
-    pub architecture: &'a Architecture,
+    pub blueprint: &'a Blueprint,
+    pub scratch: &'a ScratchSizes,
     /// Where to find each of the layers just before the GPU's first, in order.
     pub layers: Vec<&'a Tensors>,
     pub head: Option<&'a Tensors>,
 }
+
+/// One sequence's part of a step: its slots on the device, its position, and its rows.
+pub(crate) type Share<'a> = (&'a mut Option<Resident>, usize, Range<usize>);
 
 /// This machine's adapters. Listing them loads the drivers.
 pub fn adapters() -> Vec<Adapter> {
@@ -75,6 +83,18 @@ pub(crate) fn open(name: Option<&str>) -> Result<Option<Device>> {
         NOTICE.call_once(|| drop(writeln!(io::stderr(), "redpoll: {cause}, so the model stays on the CPU")));
     }
     Ok(device)
+}
+
+/// How many of the `wanted` last layers can go to a GPU. The first call that gives fewer says why on
+/// standard error.
+pub(crate) fn possible_layers(blueprint: &Blueprint, wanted: usize) -> usize {
+    static NOTICE: Once = Once::new();
+    let most = blueprint.gpu_layers();
+    if wanted <= most || most == blueprint.layer_count() {
+        return wanted;
+    }
+    NOTICE.call_once(|| drop(writeln!(io::stderr(), "redpoll: layers with experts stay on the CPU")));
+    most
 }
 
 /// Reads a number of layers, or `all`.

@@ -6,14 +6,15 @@ use redpoll_core::{
     backend::{self, Backend},
     recycle,
 };
-use redpoll_cpu::{Cpu, Isa, Pool, State as Memory};
+use redpoll_cpu::{Cpu, Isa, Pool};
 
-use crate::{Error, ErrorKind, Model, Result, State, arch::Scratch, offload::Session, options::thread_count};
-
-/// The most tokens in a step. Longer work is cut up, so that memory does not grow with a prompt.
-pub(crate) const STEP_ROWS: usize = 256;
-/// The most rows of logits computed at once; each is as long as the vocabulary.
-pub(crate) const HEAD_ROWS: usize = 64;
+pub(crate) use crate::arch::{HEAD_ROWS, STEP_ROWS};
+use crate::{
+    Error, ErrorKind, Model, Result, State,
+    arch::Scratch,
+    offload::{Session, Share},
+    options::thread_count,
+};
 
 /// What a [`Segment`] wants back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,8 +86,8 @@ impl Outputs {
 
 /// Threads and scratch memory for running one [`Model`]. Idle threads sleep.
 ///
-/// Once a call of some size has run, calls no larger allocate nothing, except that a Llama's state
-/// takes a page for every 64 tokens.
+/// Once a call of some size has run, calls no larger allocate nothing, except for states: each
+/// attention layer takes a page for every 64 tokens, and a fork copies what it first writes.
 pub struct Runner {
     model: Model,
     pub(crate) cpu: Cpu,
@@ -142,8 +143,9 @@ impl Runner {
     /// Advances every segment's state over its tokens, all in one batch.
     ///
     /// Fails without changing any state if a segment is empty, has a token outside the vocabulary,
-    /// would outgrow the context, or has the state of another model. If a device fails, the states
-    /// may have read some of their tokens, and RWKV states that a GPU was advancing must be reset.
+    /// would outgrow the context, or has the state of another model. If memory runs out or a device
+    /// fails, the states may have read some of their tokens. Those with recurrent layers that a GPU
+    /// was advancing must then be reset.
     pub fn forward(&mut self, segments: &mut [Segment<'_>]) -> Result<&Outputs> {
         segments.iter().try_for_each(|segment| self.check(segment))?;
         self.plan_outputs(segments)?;
@@ -160,6 +162,31 @@ impl Runner {
     /// The last call's outputs, and threads to work on them.
     pub(crate) fn outputs_and_pool(&mut self) -> (&Outputs, &mut Pool) {
         (&self.outputs, self.cpu.pool())
+    }
+
+    /// Exchanges its threads for those of `pool`. So runners that take turns can share one pool.
+    #[allow(dead_code, reason = "for the engine")]
+    pub(crate) fn swap_pool(&mut self, pool: &mut Pool) {
+        self.cpu.swap_pool(pool);
+    }
+
+    /// Frees the memory of its largest call so far, the last outputs included.
+    pub(crate) fn release_scratch(&mut self) {
+        self.scratch = Scratch::default();
+        self.outputs = Outputs::default();
+        self.cpu.release();
+    }
+
+    /// Makes room for the planned step's activations, so that running it cannot fail for want of memory.
+    fn reserve_scratch(&mut self) -> Result<()> {
+        let network = &self.model.0.network;
+        let wanted = self.step.wanted.iter().map(Vec::len).max().unwrap_or(0);
+        let head_rows = if network.head.is_some() { wanted.min(HEAD_ROWS) } else { 0 };
+        let result = self.scratch.reserve(&mut self.cpu, &network.scratch, self.step.tokens.len(), head_rows);
+        if result.is_err() {
+            self.release_scratch();
+        }
+        Ok(result?)
     }
 
     fn check(&self, Segment { state, tokens, .. }: &Segment<'_>) -> Result<()> {
@@ -211,10 +238,12 @@ impl Runner {
 
     /// Runs the planned step, and appends its wanted rows to the outputs.
     fn run_step(&mut self, segments: &mut [Segment<'_>], written: &mut [usize; 2]) -> Result<()> {
-        let (network, Step { segments: spare, tokens, rows, .. }) = (&self.model.0.network, &mut self.step);
+        self.reserve_scratch()?;
+        let network = &self.model.0.network;
+        let Step { segments: spare, tokens, rows, .. } = &mut self.step;
         segments.iter_mut().try_for_each(|segment| segment.state.place(&self.model))?;
         if let Some(gpu) = &mut self.gpu {
-            gpu.begin(states(segments, rows))?;
+            gpu.begin(shares(segments, rows))?;
         }
         let mut batch = recycle(mem::take(spare));
         batch.extend(states(segments, rows).map(|(State { memory, position, .. }, rows)| backend::Segment {
@@ -233,8 +262,11 @@ impl Runner {
         for (state, rows) in states(segments, &self.step.rows) {
             match result {
                 Ok(()) => state.position += rows.len(),
-                // A Llama's next step writes over the keys and values of this one.
-                Err(_) => state.is_spoilt = matches!(state.memory, Memory::Recurrent(_)),
+                // The next step writes over what this one put in a paged slot, but a fixed one has moved on.
+                Err(_) => {
+                    state.is_spoilt =
+                        state.model.0.network.state_shape.iter().any(|slot| slot.fixed().is_some())
+                }
             }
         }
         result
@@ -245,7 +277,7 @@ impl Runner {
         let first_rows: [u32; HEAD_ROWS] = array::from_fn(|row| row as u32);
         let (head, row_lens) = (&self.model.0.network.head, self.row_lens());
         if let Some(gpu) = &mut self.gpu {
-            gpu.run_layers(states(segments, &self.step.rows), &self.step.tokens, &self.scratch)?;
+            gpu.run_layers(shares(segments, &self.step.rows), &self.step.tokens, &self.scratch)?;
             if self.step.wanted.iter().all(Vec::is_empty) {
                 return gpu.finish();
             }
@@ -308,6 +340,21 @@ fn states<'a>(
     rows: &'a [Range<usize>],
 ) -> impl Iterator<Item = (&'a mut State, Range<usize>)> {
     segments.iter_mut().map(|segment| &mut *segment.state).zip(rows.iter().cloned())
+}
+
+/// The same, as a GPU needs it.
+fn shares<'a>(segments: &'a mut [Segment<'_>], rows: &'a [Range<usize>]) -> impl Iterator<Item = Share<'a>> {
+    states(segments, rows).map(|(state, rows)| (&mut state.resident, state.position, rows))
+}
+
+impl Model {
+    /// The most memory that a runner takes for a step of `rows`, if at most [`HEAD_ROWS`] of them want logits.
+    #[allow(dead_code, reason = "for the engine")]
+    pub(crate) fn scratch_bytes(&self, rows: usize) -> usize {
+        let head_rows = rows.min(HEAD_ROWS);
+        let outputs = head_rows * self.info().vocab_size * size_of::<f32>();
+        self.0.network.scratch.bytes(rows.min(STEP_ROWS), head_rows) + outputs
+    }
 }
 
 impl fmt::Debug for Runner {

@@ -14,12 +14,14 @@ use redpoll_cpu::{Pool, State as Memory};
 
 pub use self::prefix::CacheOptions;
 pub(crate) use self::prefix::PrefixCache;
-use crate::{Error, ErrorKind, Model, Result, offload::Resident};
+use crate::{Error, ErrorKind, Model, Result, arch::STEP_ROWS, offload::Resident};
 
 /// The tokens that one sequence has read, as its model remembers them.
 ///
-/// Cloning forks the sequence. RWKV's state has a fixed size. A Llama's grows by a page for every
-/// 64 tokens, and its clones share their pages.
+/// It has a slot for each layer. A recurrent layer's is fixed in size. An attention layer's grows by a
+/// page for every 64 tokens, up to its window if it has one.
+///
+/// Cloning forks the sequence and copies no slot. Forks share their memory until one of them writes it.
 ///
 /// A runner moves the state to wherever its model's layers are, and it stays there between calls.
 #[derive(Clone)]
@@ -33,15 +35,24 @@ pub struct State {
     pub(crate) is_spoilt: bool,
 }
 
-impl State {
-    pub(crate) fn new(model: &Model) -> Result<Self> {
-        let mut state = Self::with(model, Memory::new(model.0.network.state_shape)?, 0);
-        if model.0.network.entrance.tuned_state.is_some() {
-            state.reset();
-        }
-        Ok(state)
+impl Model {
+    /// The state before any token.
+    pub fn new_state(&self) -> Result<State> {
+        Ok(State::with(self, self.0.network.blank.clone(), 0))
     }
 
+    /// The most memory that a state takes until it has read `tokens`.
+    pub fn state_bytes(&self, tokens: usize) -> usize {
+        Memory::most_bytes(&self.0.network.state_shape, tokens, STEP_ROWS)
+    }
+
+    /// Whether any of its states, saved or not, can go back to any earlier position.
+    pub(crate) fn rewinds(&self) -> bool {
+        self.0.network.state_shape.iter().all(|slot| slot.paged().is_some_and(|shape| shape.window.is_none()))
+    }
+}
+
+impl State {
     fn with(model: &Model, memory: Memory, position: usize) -> Self {
         Self { model: model.clone(), memory, resident: None, position, is_spoilt: false }
     }
@@ -59,13 +70,14 @@ impl State {
         if let (None, Some(weights)) = (&self.resident, wanted) {
             self.resident = Some(Resident::upload(weights, &self.memory, self.position)?);
         }
+        self.memory.own_layers = model.0.network.layers.len();
         // The earlier placement's weights can go once nothing else uses them.
         self.model.clone_from(model);
         Ok(())
     }
 
     /// The state with nothing on a GPU.
-    fn on_cpu(&self) -> Result<Cow<'_, Self>> {
+    pub(crate) fn on_cpu(&self) -> Result<Cow<'_, Self>> {
         self.check_sound()?;
         let Some(resident) = &self.resident else { return Ok(Cow::Borrowed(self)) };
         let mut memory = self.memory.clone();
@@ -82,7 +94,9 @@ impl State {
 
     /// Notes that its own memory alone holds all of a state at position 0.
     fn start_again(&mut self) {
-        (self.position, self.resident, self.is_spoilt) = (0, None, false);
+        self.position = 0;
+        self.resident = None;
+        self.is_spoilt = false;
     }
 
     /// Tokens read since the state was made, reset or imported.
@@ -90,23 +104,29 @@ impl State {
         self.position
     }
 
-    /// The memory that the state takes, pages shared with its clones included. Layers on a GPU take
-    /// about as much there again.
+    /// The memory that the state takes, pages shared with its clones and layers on a GPU included.
     pub fn bytes(&self) -> usize {
-        match &self.memory {
-            Memory::Recurrent(recurrent) => recurrent.bytes(),
-            Memory::Cache(cache) => cache.bytes(),
+        match self.resident {
+            Some(_) => self.model.state_bytes(self.position),
+            None => self.memory.bytes(),
         }
+    }
+
+    /// For each page of its memory, a number that is the same in every state that shares it, and its bytes.
+    pub(crate) fn pages(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.memory.pages()
+    }
+
+    /// Gives up its own copy of the pages that the first `len` tokens fill, for those of `other`, which
+    /// must have read the same tokens. Neither may be on a GPU.
+    pub(crate) fn share_prefix(&mut self, other: &Self, len: usize) {
+        self.memory.share_prefix(&other.memory, len);
     }
 
     /// Forgets every token. A model with a tuned state starts from that again.
     pub fn reset(&mut self) {
         self.start_again();
-        match (&mut self.memory, &self.model.0.network.entrance.tuned_state) {
-            (Memory::Recurrent(recurrent), Some(tuned)) => recurrent.import(0, tuned, None),
-            (Memory::Recurrent(recurrent), None) => recurrent.reset(),
-            (Memory::Cache(cache), _) => cache.truncate(0),
-        }
+        self.memory.copy_from(&self.model.0.network.blank);
     }
 
     /// Replaces an RWKV state with one in librwkv's layout, of
@@ -122,52 +142,51 @@ impl State {
     }
 
     pub(crate) fn import_flat_on(&mut self, flat: &[f32], pool: Option<&mut Pool>) -> Result<()> {
-        match &mut self.memory {
-            Memory::Recurrent(recurrent) if recurrent.shape().flat_len() == flat.len() => {
-                recurrent.import(0, flat, pool)
-            }
-            _ => return Err(self.flat_mismatch(flat.len())),
-        }
+        self.check_flat_len(flat.len())?;
+        self.memory.import_flat(0..self.model.info().layers, flat, pool)?;
         self.start_again();
         Ok(())
     }
 
     pub(crate) fn export_flat_on(&self, flat: &mut [f32], pool: Option<&mut Pool>) -> Result<()> {
-        match &self.memory {
-            Memory::Recurrent(recurrent) if recurrent.shape().flat_len() == flat.len() => {
-                self.check_sound()?;
-                let own = match &self.resident {
-                    Some(resident) => resident.export_flat(flat)?,
-                    None => flat,
-                };
-                recurrent.export(0, own, pool)
+        self.check_flat_len(flat.len())?;
+        self.check_sound()?;
+        let own_layers =
+            if self.resident.is_some() { self.memory.own_layers } else { self.model.info().layers };
+        let (own, others) = flat.split_at_mut(self.memory.flat_len(0..own_layers));
+        self.memory.export_flat(0..own_layers, own, pool);
+        self.resident.iter().try_for_each(|resident| resident.export_flat(others))
+    }
+
+    fn check_flat_len(&self, given: usize) -> Result<()> {
+        match self.model.info().flat_state_len {
+            Some(len) if len == given => Ok(()),
+            Some(len) => {
+                Err(Error::invalid(format!("this model's flat state has {len} floats, not {given}")))
             }
-            _ => return Err(self.flat_mismatch(flat.len())),
+            None => Err(Error::invalid("only RWKV has a flat state")),
         }
-        Ok(())
     }
 
-    /// Forgets the tokens after the first `len`. Only a state that [rewinds] can forget any.
-    fn truncate(&mut self, len: usize) {
-        assert!(self.resident.is_none());
-        if let Memory::Cache(cache) = &mut self.memory {
-            cache.truncate(len);
-            self.position = self.position.min(len);
+    /// The fewest tokens that it can go back to. A fixed slot cannot go back at all, and a window only as
+    /// far as the pages that it still has, which on the CPU is at least to the start of the last step.
+    pub(crate) fn earliest(&self) -> usize {
+        match self.resident {
+            Some(_) if !self.model.rewinds() => self.position,
+            _ => self.memory.earliest(self.position),
         }
-        assert_eq!(self.position, len);
     }
 
-    fn flat_mismatch(&self, given: usize) -> Error {
-        Error::invalid(match self.model.info().flat_state_len {
-            Some(len) => format!("this model's flat state has {len} floats, not {given}"),
-            None => "only RWKV has a flat state".to_owned(),
-        })
+    /// Forgets the tokens after the first `len`.
+    ///
+    /// # Panics
+    /// If it has not read that many, or `len` is less than [`State::earliest`].
+    pub(crate) fn truncate(&mut self, len: usize) {
+        assert!((self.earliest()..=self.position).contains(&len), "{self:?} cannot go back to {len}");
+        self.memory.truncate(len);
+        self.resident.iter_mut().for_each(|resident| resident.truncate(len));
+        self.position = len;
     }
-}
-
-/// Whether the model's states can go back to an earlier position.
-fn rewinds(model: &Model) -> bool {
-    model.info().flat_state_len.is_none()
 }
 
 impl fmt::Debug for State {

@@ -1,12 +1,14 @@
 //! Rotations, attention, and the cache of keys and values.
 
+use std::ops::Range;
+
 use half::f16;
 use redpoll_core::{
     DType,
-    backend::{Attention, Backend, CacheShape, Segment},
+    backend::{Attention, Backend, PagedShape, Segment, SlotShape},
     blocks::dequantize,
 };
-use redpoll_cpu::{Cache, Cpu, State};
+use redpoll_cpu::{Cpu, State};
 use redpoll_testkit::Rng;
 
 use crate::{
@@ -28,8 +30,7 @@ fn rotations_follow_each_segments_positions() {
             .extend([f64::cos, f64::sin].into_iter().flat_map(|wave| angles.map(|angle| 1.25 * wave(angle))));
     }
     Rig::new().check("rotations", &within(2e-7, &expected), |_| {
-        let empty = Cache::new(CacheShape { layers: 1, heads: 1, head_size: 10, exact: false });
-        let mut states = vec![State::Cache(empty); 3];
+        let mut states = vec![State::new(&[]).unwrap(); 3];
         let segments: Vec<_> = (states.iter_mut().zip(places.clone()))
             .map(|(state, (position, rows))| Segment { state, position, rows })
             .collect();
@@ -38,9 +39,9 @@ fn rotations_follow_each_segments_positions() {
 }
 
 /// Turns each head of `row` by `rotations`: forwards if `sign` is 1, and back if it is −1.
-fn rotate(row: &[f64], rotations: &[f64], sign: f64) -> Vec<f64> {
+fn rotate(row: &[f64], size: usize, rotations: &[f64], sign: f64) -> Vec<f64> {
     let (half, mut turned) = (rotations.len() / 2, row.to_vec());
-    for head in turned.chunks_mut(2 * half) {
+    for head in turned.chunks_mut(size) {
         for i in 0..half {
             let (x, y, cos, sin) = (head[i], head[half + i], rotations[i], sign * rotations[half + i]);
             (head[i], head[half + i]) = (x * cos - y * sin, y * cos + x * sin);
@@ -51,7 +52,8 @@ fn rotate(row: &[f64], rotations: &[f64], sign: f64) -> Vec<f64> {
 
 /// The inputs of one layer's attention, for several sequences.
 struct Case {
-    shape: CacheShape,
+    shape: PagedShape,
+    scale: f32,
     lens: Vec<usize>,
     query: Table,
     key: Table,
@@ -76,12 +78,30 @@ impl Case {
             rotations.values.extend(tangents.iter().map(|t| 2.0 * t / (1.0 + t * t)));
             // Once rotated, a key is near an f16 and far from a tie, so it can round only one way.
             let rotated: Vec<_> = (0..width).map(|_| f16::from_f32(rng.normal()).to_f64() * 1.0001).collect();
-            key.values.extend(rotate(&rotated, &rotations.row(row), -1.0).iter().map(|&key| key as f32));
+            key.values
+                .extend(rotate(&rotated, head_size, &rotations.row(row), -1.0).iter().map(|&key| key as f32));
         }
         let (query, value) =
             (Table::uniform(rng, rows, group * width, -3.0, 3.0), Table::normal(rng, rows, width));
-        let shape = CacheShape { layers: 2, heads, head_size, exact };
-        Self { shape, lens: lens.to_vec(), query, key, value, rotations }
+        let shape = PagedShape { heads, head_size, exact, window: None };
+        Self {
+            shape,
+            scale: 1.0 / (head_size as f32).sqrt(),
+            lens: lens.to_vec(),
+            query,
+            key,
+            value,
+            rotations,
+        }
+    }
+
+    fn blank(&self) -> State {
+        State::new(&[SlotShape::Paged(self.shape); 2]).unwrap()
+    }
+
+    /// The first of `len` tokens that a state must still have.
+    fn first_kept(&self, len: usize) -> usize {
+        self.shape.window.map_or(0, |window| len.saturating_sub(window - 1))
     }
 
     fn cached(&self, row: Vec<f64>) -> Vec<f64> {
@@ -92,17 +112,22 @@ impl Case {
     /// The outputs, and then each sequence's cache in its portable form.
     fn expected(&self, tolerance: f64) -> Vec<Expected> {
         let (size, group) = (self.shape.head_size, self.query.width / self.key.width);
-        let rotated = |table: &Table, row| rotate(&table.row(row), &self.rotations.row(row), 1.0);
+        let rotated = |table: &Table, row| rotate(&table.row(row), size, &self.rotations.row(row), 1.0);
         let (mut outputs, mut caches) = (Vec::new(), Vec::new());
         for rows in sequences(&self.lens) {
             let mut past = Vec::new();
-            for row in rows {
+            for row in rows.clone() {
                 let (key, value) = (self.cached(rotated(&self.key, row)), self.cached(self.value.row(row)));
-                caches.extend([&vec![0.0; LAYER * 2 * key.len()][..], &key, &value].concat());
+                if row - rows.start >= self.first_kept(rows.len()) {
+                    caches.extend([&vec![0.0; LAYER * 2 * key.len()][..], &key, &value].concat());
+                }
                 past.push((key, value));
+                if self.shape.window.is_some_and(|window| past.len() > window) {
+                    past.remove(0);
+                }
                 for (head, query) in rotated(&self.query, row).chunks(size).enumerate() {
                     let channels = head / group * size..(head / group + 1) * size;
-                    let score = |key: &[f64]| dot(query, &key[channels.clone()]) / (size as f64).sqrt();
+                    let score = |key: &[f64]| dot(query, &key[channels.clone()]) * f64::from(self.scale);
                     let weights: Vec<_> = past.iter().map(|(key, _)| score(key).exp()).collect();
                     let (total, mut mixed) = (weights.iter().sum::<f64>(), vec![0.0; size]);
                     for (weight, (_, value)) in weights.iter().zip(&past) {
@@ -121,26 +146,33 @@ impl Case {
     fn attend(&self, cpu: &mut Cpu, segments: &mut [Segment<'_, Cpu>], rows: &[usize]) -> Vec<f32> {
         let [query, key, value, rotations] =
             &[&self.query, &self.key, &self.value, &self.rotations].map(|table| table.pick(rows));
-        output(|out| cpu.attention(segments, Attention { layer: LAYER, query, key, value, rotations }, out))
+        let op = Attention { layer: LAYER, query, key, value, rotations: Some(rotations), scale: self.scale };
+        output(|out| cpu.attention(segments, op, out))
     }
 
     /// Has `state` read `rows` of the only sequence.
-    fn read(&self, cpu: &mut Cpu, state: &mut State, rows: std::ops::Range<usize>) -> Vec<f32> {
+    fn read(&self, cpu: &mut Cpu, state: &mut State, rows: Range<usize>) -> Vec<f32> {
         let segments = &mut [Segment { state, position: rows.start, rows: 0..rows.len() }];
         cpu.begin(segments).unwrap();
         self.attend(cpu, segments, &rows.collect::<Vec<_>>())
     }
 
+    fn portable(&self, state: &State, positions: Range<usize>) -> Vec<u8> {
+        let mut bytes = vec![0xff; 2 * positions.len() * self.shape.token_bytes()];
+        state.export_tokens(&[0, 1], positions.start, &mut bytes);
+        bytes
+    }
+
     fn contents(&self, state: &State, len: usize) -> Vec<f32> {
-        let (bytes, dtype) =
-            (portable(cache_of(state), 0, len), if self.shape.exact { DType::F32 } else { DType::F16 });
+        let bytes = self.portable(state, self.first_kept(len)..len);
+        let dtype = if self.shape.exact { DType::F32 } else { DType::F16 };
         let mut values = vec![0.0; bytes.len() / dtype.block_bytes()];
         dequantize(dtype, &bytes, &mut values);
         values
     }
 
     fn check(&self, rig: &mut Rig, tolerance: f64) {
-        let states = vec![State::Cache(Cache::new(self.shape)); self.lens.len()];
+        let states = vec![self.blank(); self.lens.len()];
         rig.check(
             format_args!("{:?} for {:?} tokens", self.shape, self.lens),
             &self.expected(tolerance),
@@ -155,17 +187,6 @@ impl Case {
             },
         );
     }
-}
-
-fn cache_of(state: &State) -> &Cache {
-    let State::Cache(cache) = state else { unreachable!() };
-    cache
-}
-
-fn portable(cache: &Cache, first: usize, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0xff; len * cache.token_bytes()];
-    cache.export(0, first, &mut bytes);
-    bytes
 }
 
 #[test]
@@ -216,19 +237,57 @@ fn forks_rewinds_and_imports_leave_no_trace() {
         let [case, mut other] = [(); 2].map(|()| Case::new(&mut rng, (6, 2, 1), exact, &[70]));
         other.key.values.iter_mut().for_each(|key| *key *= 1e4);
         rig.check(format_args!("a fork at {fork_at}"), &case.expected(5e-6), |cpu| {
-            let mut state = State::Cache(Cache::new(case.shape));
+            let mut state = case.blank();
             let mut outputs = case.read(cpu, &mut state, 0..67);
             let mut fork = state.clone();
             other.read(cpu, &mut fork, fork_at..70);
             outputs.extend(case.read(cpu, &mut state, 67..68));
 
             // The fork takes the original's tokens back, and keeps stale ones after them in its page.
-            let State::Cache(cache) = &mut fork else { unreachable!() };
-            cache.import(0, fork_at, &portable(cache_of(&state), fork_at, 68 - fork_at)).unwrap();
-            cache.truncate(68);
+            fork.import_tokens(&[0, 1], fork_at, &case.portable(&state, fork_at..68)).unwrap();
+            fork.truncate(68);
             outputs.extend(case.read(cpu, &mut fork, 68..69));
             outputs.extend(case.read(cpu, &mut fork, 69..70));
             [outputs, case.contents(&fork, 70)].concat()
         });
+    }
+}
+
+#[test]
+fn a_window_hides_older_tokens_wherever_it_ends_in_a_page() {
+    let (mut rig, mut rng) = (Rig::threaded(), Rng::new(6));
+    for window in [1, 2, 31, 33, 64, 65, 100] {
+        let mut case = Case::new(&mut rng, (6, 1, 2), window % 2 == 0, &[200, 5]);
+        case.shape.window = Some(window);
+        case.check(&mut rig, 5e-6);
+    }
+}
+
+#[test]
+fn a_window_frees_its_pages_and_can_undo_its_last_step() {
+    let mut case = Case::new(&mut Rng::new(7), (2, 1, 1), false, &[1000]);
+    case.shape.window = Some(70);
+    let most = State::most_bytes(&[SlotShape::Paged(case.shape); 2], 1000, 50);
+    assert_eq!(most, State::most_bytes(&[SlotShape::Paged(case.shape); 2], 3 * 64, 50));
+    Rig::new().check("a window", &case.expected(5e-6)[..2000], |cpu| {
+        let (mut state, mut outputs) = (case.blank(), Vec::new());
+        for start in (0..1000).step_by(25) {
+            case.read(cpu, &mut state, start..1000.min(start + 50));
+            assert!(state.bytes() <= most && state.earliest(start + 50) <= start);
+            state.truncate(start);
+            outputs.extend(case.read(cpu, &mut state, start..start + 25));
+        }
+        assert!(state.earliest(1000) > 900);
+        outputs
+    });
+}
+
+#[test]
+fn rotations_may_turn_only_the_first_channels() {
+    let (mut rig, mut rng) = (Rig::new(), Rng::new(8));
+    for (size, turned) in [(8, 2), (40, 20), (256, 64)] {
+        let rotations = Case::new(&mut rng, (turned, 1, 1), true, &[9]).rotations;
+        Case { rotations, scale: 0.05, ..Case::new(&mut rng, (size, 2, 2), true, &[9]) }
+            .check(&mut rig, 5e-6);
     }
 }

@@ -4,6 +4,7 @@
 //! also runs on emulators that are a hundred times slower, so its cases are awkward but small.
 
 mod attention;
+mod hybrids;
 mod linear;
 mod pool;
 mod recurrences;

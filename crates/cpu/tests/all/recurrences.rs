@@ -2,8 +2,10 @@
 
 use std::array;
 
-use redpoll_core::backend::{Backend, Decay, Memory, RecurrentShape, Shifted, Sublayer, Wkv4, Wkv6, Wkv7};
-use redpoll_cpu::{Pool, Recurrent, State};
+use redpoll_core::backend::{
+    Backend, Decay, FixedShape, Memory, Shifted, SlotShape, Sublayer, Wkv4, Wkv6, Wkv7,
+};
+use redpoll_cpu::{Pool, State};
 use redpoll_testkit::Rng;
 
 use crate::{
@@ -14,45 +16,48 @@ use crate::{
 const LENS: [usize; 3] = [5, 1, 2];
 const ROWS: usize = 8;
 /// Of two. The other must not change.
-const LAYER: usize = 1;
+pub const LAYER: usize = 1;
 /// The number of heads, and their size.
 const HEADS: [(usize, usize); 5] = [(3, 1), (3, 7), (2, 16), (2, 64), (1, 80)];
 
-fn shape(memory: Memory, (heads, size): (usize, usize)) -> RecurrentShape {
-    RecurrentShape { layers: 2, width: heads * size, heads, memory }
+fn shape(memory: Memory, (heads, size): (usize, usize)) -> FixedShape {
+    FixedShape::rwkv(heads * size, heads, memory)
 }
 
-fn export(state: &Recurrent, pool: Option<&mut Pool>) -> Vec<f32> {
-    let mut flat = vec![f32::NAN; state.shape().flat_len()];
-    state.export(0, &mut flat, pool);
+fn blank(shape: FixedShape) -> State {
+    State::new(&[SlotShape::Fixed(shape); 2]).unwrap()
+}
+
+fn export(state: &State, pool: Option<&mut Pool>) -> Vec<f32> {
+    let mut flat = vec![f32::NAN; state.flat_len(0..2)];
+    state.export_flat(0..2, &mut flat, pool);
     flat
 }
 
-fn flat_of(state: &State, _len: usize) -> Vec<f32> {
-    let State::Recurrent(state) = state else { unreachable!() };
+pub fn flat_of(state: &State, _len: usize) -> Vec<f32> {
     export(state, None)
 }
 
 /// A state with random contents for each sequence, and the same in flat form for the reference.
-fn random_states(rng: &mut Rng, shape: RecurrentShape) -> ([State; 3], [Vec<f64>; 3]) {
-    let flats: [_; 3] = array::from_fn(|_| rng.normals(shape.flat_len(), 1.0));
+pub fn random_states(rng: &mut Rng, shape: FixedShape) -> ([State; 3], [Vec<f64>; 3]) {
+    let flats: [_; 3] = array::from_fn(|_| rng.normals(2 * shape.flat_len(), 1.0));
     let import = |flat: &Vec<f32>| {
-        let mut state = Recurrent::new(shape).unwrap();
-        state.import(0, flat, None);
-        State::Recurrent(state)
+        let mut state = blank(shape);
+        state.import_flat(0..2, flat, None).unwrap();
+        state
     };
     (flats.each_ref().map(import), flats.map(|flat| widen(&flat)))
 }
 
 /// Has `token(row, first channel, memory)` advance each head, and returns the outputs and then the states.
 fn by_heads(
-    shape: RecurrentShape,
+    shape: FixedShape,
     mut flats: [Vec<f64>; 3],
     token: impl Fn(usize, usize, &mut [f64]) -> Vec<f64>,
 ) -> Vec<f64> {
-    let (size, mut results) = (shape.head_size(), Vec::new());
+    let (size, mut results) = (shape.values, Vec::new());
     for (flat, rows) in flats.iter_mut().zip(sequences(&LENS)) {
-        let memories = &mut flat[LAYER * shape.flat_layer_len() + 2 * shape.width..];
+        let memories = &mut flat[LAYER * shape.flat_len() + 2 * shape.width..];
         for row in rows {
             for (head, memory) in memories.chunks_mut(size * size).enumerate() {
                 results.extend(token(row, head * size, memory));
@@ -70,15 +75,15 @@ fn flat_states_round_trip_and_start_as_in_librwkv() {
             let shape = shape(memory, if memory == Memory::Sums { (1, heads.0 * heads.1) } else { heads });
             let is_exponent = |index: usize| memory == Memory::Sums && index / shape.width % 5 == 4;
             let initial: Vec<_> =
-                (0..shape.flat_len()).map(|i| if is_exponent(i) { -1e30 } else { 0.0 }).collect();
-            let (mut state, case) = (Recurrent::new(shape).unwrap(), format!("{shape:?}"));
+                (0..2 * shape.flat_len()).map(|i| if is_exponent(i) { -1e30 } else { 0.0 }).collect();
+            let (mut state, case) = (blank(shape), format!("{shape:?}"));
             assert_same_bits(&case, &initial, &export(&state, None));
-            let [first, second] = array::from_fn(|_| rng.normals(shape.flat_len(), 1.0));
-            state.import(0, &first, None);
+            let [first, second] = array::from_fn(|_| rng.normals(2 * shape.flat_len(), 1.0));
+            state.import_flat(0..2, &first, None).unwrap();
             assert_same_bits(&case, &first, &export(&state, Some(&mut pool)));
-            state.import(0, &second, Some(&mut pool));
+            state.import_flat(0..2, &second, Some(&mut pool)).unwrap();
             assert_same_bits(&case, &second, &export(&state, None));
-            state.reset();
+            state.copy_from(&blank(shape));
             assert_same_bits(&case, &initial, &export(&state, None));
         }
     }
@@ -98,7 +103,7 @@ fn the_token_shift_pairs_each_row_with_its_own_past() {
         let (x, norm) = (Table::normal(&mut rng, ROWS, width), PlainNorm::new(&mut rng, width, true));
         let mut expected = Vec::new();
         for (flat, rows) in flats.iter_mut().zip(sequences(&LENS)) {
-            let last = &mut flat[LAYER * shape.flat_layer_len() + slot * width..][..width];
+            let last = &mut flat[LAYER * shape.flat_len() + slot * width..][..width];
             for current in rows.map(|row| norm.of(&x.row(row), 0)) {
                 expected.extend([&current[..], last].concat());
                 last.copy_from_slice(&current);
@@ -140,7 +145,7 @@ fn version_4_averages_past_values() {
         );
         let (decay, bonus) =
             (Table::uniform(&mut rng, 1, width, -2.0, 0.0), Table::normal(&mut rng, 1, width));
-        let states = LENS.map(|_| State::Recurrent(Recurrent::new(shape).unwrap()));
+        let states = LENS.map(|_| blank(shape));
         let (mut expected, mut flats) =
             (Vec::new(), states.each_ref().map(|state| widen(&flat_of(state, 0))));
         for (flat, rows) in flats.iter_mut().zip(sequences(&LENS)) {
@@ -155,7 +160,7 @@ fn version_4_averages_past_values() {
             }
             for i in 0..width {
                 for (slot, sum) in (2..).zip(weighted_sums(&past(rows.end, i))) {
-                    flat[LAYER * shape.flat_layer_len() + slot * width + i] = sum;
+                    flat[LAYER * shape.flat_len() + slot * width + i] = sum;
                 }
             }
         }
@@ -181,7 +186,7 @@ fn versions_5_and_6() {
     let (mut rig, mut rng) = (Rig::threaded(), Rng::new(4));
     for (heads, per_token) in HEADS.into_iter().flat_map(|heads| [(heads, false), (heads, true)]) {
         let shape = shape(Memory::KeyByValue, heads);
-        let (width, size) = (shape.width, shape.head_size());
+        let (width, size) = (shape.width, shape.values);
         let [r, k, v] = array::from_fn(|_| Table::normal(&mut rng, ROWS, width));
         let w = Table::uniform(&mut rng, if per_token { ROWS } else { 1 }, width, 0.0, 1.0);
         let (u, norm) = (Table::normal(&mut rng, 1, width), PlainNorm::new(&mut rng, width, true));
@@ -227,7 +232,7 @@ fn version_7() {
     let (mut rig, mut rng) = (Rig::threaded(), Rng::new(5));
     for (heads, first_layer) in HEADS.into_iter().flat_map(|heads| [(heads, false), (heads, true)]) {
         let shape = shape(Memory::ValueByKey, heads);
-        let (width, size) = (shape.width, shape.head_size());
+        let (width, size) = (shape.width, shape.values);
         let [r, mut k, v, first_value] = array::from_fn(|_| Table::normal(&mut rng, ROWS, width));
         // A key of zeros has no direction to remove.
         k.values[2 * width..][..size].fill(0.0);

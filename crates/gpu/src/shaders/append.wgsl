@@ -4,6 +4,8 @@ struct Params {
     spans: u32,
     heads: u32,
     rotations: u32,
+    // Pairs of a head's channels that turn.
+    pairs: u32,
     key: u32,
     value: u32,
     stride: u32,

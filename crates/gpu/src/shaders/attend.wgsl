@@ -10,6 +10,8 @@ struct Params {
     spans: u32,
     heads: u32,
     rotations: u32,
+    // Pairs of a head's channels that turn.
+    pairs: u32,
     // Query heads for each key head.
     group: u32,
     query: u32,
@@ -20,6 +22,9 @@ struct Params {
     output: u32,
     // Each softmax's largest score and its denominator, `[part][row][head][2]`; or NONE.
     softmaxes: u32,
+    scale: f32,
+    // How many tokens a query sees, or NONE.
+    window: u32,
 }
 
 var<workgroup> queries: array<vec4<f32>, 8u * CHUNKS>;
@@ -82,7 +87,7 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3<u32>) {
                 rotated(starts.w, rows.w, channel),
             );
         }
-        queries[channel] = query * inverseSqrt(f32(SIZE));
+        queries[channel] = query * params.scale;
     }
     workgroupBarrier();
 
@@ -92,8 +97,10 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     var total = vec4(0.0);
     var first_sum = mat4x4<f32>();
     var second_sum = mat4x4<f32>();
-    let end = min((id.z + 1u) * params.part_len, positions.w + 1u);
-    for (var tile = id.z * params.part_len; tile < end; tile += THREADS) {
+    let firsts = positions + 1u - min(positions + 1u, vec4(params.window));
+    let start = firsts.x + id.z * params.part_len;
+    let end = min(start + params.part_len, positions.w + 1u);
+    for (var tile = start; tile < end; tile += THREADS) {
         // Each thread scores one key.
         let position = tile + thread.index;
         var score = vec4(0.0);
@@ -103,7 +110,7 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3<u32>) {
                 score += query_dots(8u * chunk, key.first) + query_dots(8u * chunk + 4u, key.second);
             }
         }
-        let is_seen = vec4(position) < min(positions + 1u, vec4(end));
+        let is_seen = (firsts <= vec4(position)) & (vec4(position) < min(positions + 1u, vec4(end)));
         let raised = max(top, workgroup_max(thread, select(vec4(LOWEST), score, is_seen)));
         let share = select(vec4(0.0), fade(score - raised), is_seen);
         let kept = fade(top - raised);

@@ -20,12 +20,15 @@ fn chunk_index(span: Span, position: u32, head: u32, chunk: u32) -> u32 {
 
 // One channel of the head that starts at `start`, turned by the angles of `row`.
 fn rotated(start: u32, row: u32, channel: u32) -> f32 {
-    const HALF = SIZE / 2u;
-    let pair = channel % HALF;
-    let angles = params.rotations + row * ((SIZE + 3u) / 4u * 4u) + pair;
+    let pairs = params.pairs;
+    if channel >= 2u * pairs {
+        return activations[start + channel];
+    }
+    let pair = channel % pairs;
+    let angles = params.rotations + row * ((2u * pairs + 3u) / 4u * 4u) + pair;
     let x = activations[start + pair];
-    let y = activations[start + pair + HALF];
+    let y = activations[start + pair + pairs];
     let cosine = activations[angles];
-    let sine = activations[angles + HALF];
-    return select(x * cosine - y * sine, x * sine + y * cosine, channel >= HALF);
+    let sine = activations[angles + pairs];
+    return select(x * cosine - y * sine, x * sine + y * cosine, channel >= pairs);
 }

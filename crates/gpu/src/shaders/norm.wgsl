@@ -1,4 +1,4 @@
-// Layer and RMS normalisation, alone or with the token shift. A workgroup takes a row.
+// Layer and RMS normalisation, stored, added, or stored with the token shift. A workgroup takes a row.
 
 struct Params {
     input: u32,
@@ -45,13 +45,12 @@ fn moments_of(thread: Thread, row: u32) -> Moments {
     return Moments(mean, inverseSqrt(average(thread, row, mean, true) + params.eps));
 }
 
-fn write_quad(moments: Moments, row: u32, quad: u32) -> vec4<f32> {
+fn normalized(moments: Moments, row: u32, quad: u32) -> vec4<f32> {
     let at = row * stride() + quad;
     var value = (activations[params.input + at] - moments.mean) * moments.scale * vectors[params.weight + quad];
     if params.bias != NONE {
         value += vectors[params.bias + quad];
     }
-    activations[params.output + at] = value;
     return value;
 }
 
@@ -59,7 +58,15 @@ fn write_quad(moments: Moments, row: u32, quad: u32) -> vec4<f32> {
 fn main(thread: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     let moments = moments_of(thread, id.y);
     for (var quad = thread.index; quad < stride(); quad += THREADS) {
-        write_quad(moments, id.y, quad);
+        activations[params.output + id.y * stride() + quad] = normalized(moments, id.y, quad);
+    }
+}
+
+@compute @workgroup_size(THREADS)
+fn add(thread: Thread, @builtin(workgroup_id) id: vec3<u32>) {
+    let moments = moments_of(thread, id.y);
+    for (var quad = thread.index; quad < stride(); quad += THREADS) {
+        activations[params.output + id.y * stride() + quad] += normalized(moments, id.y, quad);
     }
 }
 
@@ -70,7 +77,8 @@ fn shift(thread: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     let row = span.first + span.item;
     let moments = moments_of(thread, row);
     for (var quad = thread.index; quad < stride(); quad += THREADS) {
-        let value = write_quad(moments, row, quad);
+        let value = normalized(moments, row, quad);
+        activations[params.output + row * stride() + quad] = value;
         if row + 1u < span.end {
             activations[params.previous + (row + 1u) * stride() + quad] = value;
         } else {

@@ -40,23 +40,6 @@ fn projection_of(group: u32) -> Projection {
     return params.projections[index];
 }
 
-// Arguments are clamped, because drivers turn an overflowing exponential into NaN.
-fn sigmoid(x: vec4<f32>) -> vec4<f32> {
-    return 1.0 / (1.0 + exp(min(-x, vec4(87.0))));
-}
-
-fn activate(activation: u32, x: vec4<f32>) -> vec4<f32> {
-    switch activation {
-        case 1u: { return tanh(clamp(x, vec4(-15.0), vec4(15.0))); }
-        case 2u: { return sigmoid(x); }
-        case 3u: { return x * sigmoid(x); }
-        case 4u: { return max(x, vec4(0.0)) * max(x, vec4(0.0)); }
-        case 5u: { return exp(-exp(min(x, vec4(10.0)))); }
-        case 6u: { return exp(-0.606531 * sigmoid(x)); }
-        default: { return x; }
-    }
-}
-
 fn store(projection: Projection, token: u32, band: u32, sum: vec4<f32>) {
     let at = token * projection.output_stride + band;
     var value = sum;

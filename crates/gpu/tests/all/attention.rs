@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use half::f16;
-use redpoll_core::backend::{Attention, Backend, CacheShape, Segment, StateShape};
+use redpoll_core::backend::{Attention, Backend, PagedShape, Segment, SlotShape};
 use redpoll_gpu::{DeviceOptions, Gpu};
 use redpoll_testkit::Rng;
 
@@ -12,16 +12,12 @@ use crate::rig::{FIRST_LAYER, LAYERS, Subject, begin, devices, is_exhaustive, on
 /// For each step, the positions that each sequence reads.
 type Steps<'a> = &'a [&'a [Range<usize>]];
 
-pub fn shape(heads: usize, head_size: usize, exact: bool) -> CacheShape {
-    CacheShape { layers: LAYERS, heads, head_size, exact }
+pub fn shape(heads: usize, head_size: usize, exact: bool) -> PagedShape {
+    PagedShape { heads, head_size, exact, window: None }
 }
 
-fn token_bytes(shape: CacheShape) -> usize {
-    CacheShape { layers: LAYERS - FIRST_LAYER, ..shape }.token_bytes()
-}
-
-pub fn random_tokens(rng: &mut Rng, shape: CacheShape, count: usize) -> Vec<u8> {
-    let values = rng.normals(count * token_bytes(shape) / if shape.exact { 4 } else { 2 }, 1.0);
+pub fn random_tokens(rng: &mut Rng, shape: PagedShape, count: usize) -> Vec<u8> {
+    let values = rng.normals(count * shape.token_bytes() / if shape.exact { 4 } else { 2 }, 1.0);
     if shape.exact {
         return bytemuck::cast_slice(&values).to_vec();
     }
@@ -33,28 +29,46 @@ fn coarse(rng: &mut Rng, len: usize) -> Vec<f32> {
     rng.uniforms(len, -1.0, 1.0).iter().map(|value| (value * 256.0).round() / 256.0).collect()
 }
 
+fn exported<B: Subject>(state: &B::State, shape: PagedShape, positions: Range<usize>) -> Vec<u8> {
+    let of_layer = |layer| {
+        let mut bytes = vec![0; positions.len() * shape.token_bytes()];
+        B::export_tokens(state, layer, positions.start, &mut bytes);
+        bytes
+    };
+    (FIRST_LAYER..LAYERS).flat_map(of_layer).collect()
+}
+
 /// Every output of some steps, and then the caches. Each starts with the tokens before its first step.
-fn history<B: Subject>(backend: &mut B, shape: CacheShape, group: usize, steps: Steps<'_>) -> Vec<f32> {
+fn history<B: Subject>(backend: &mut B, shape: PagedShape, group: usize, steps: Steps<'_>) -> Vec<f32> {
     let (rng, mut seen, width) = (&mut Rng::new(1), Vec::new(), shape.heads * shape.head_size);
-    let mut states: Vec<_> = steps[0].iter().map(|_| backend.state(StateShape::Cache(shape))).collect();
+    let mut states: Vec<_> = steps[0].iter().map(|_| backend.state(SlotShape::Paged(shape))).collect();
     for (state, positions) in states.iter_mut().zip(steps[0]) {
-        B::import_tokens(state, 0, &random_tokens(rng, shape, positions.start));
+        for layer in FIRST_LAYER..LAYERS {
+            B::import_tokens(state, layer, 0, &random_tokens(rng, shape, positions.start));
+        }
     }
     for positions in steps {
         let (mut segments, rows) = begin(backend, &mut states, positions);
-        let rotations = &backend.buffer(shape.head_size, &coarse(rng, rows * shape.head_size));
+        // With a window, one layer turns a single pair of channels and the other none.
+        let turned = if shape.window.is_some() { 2 } else { shape.head_size };
+        let rotations = &backend.buffer(turned, &coarse(rng, rows * turned));
+        let scale = 1.0 / (shape.head_size as f32).sqrt();
         for layer in FIRST_LAYER..LAYERS {
             let (query, value) =
                 (&backend.normals(rng, rows, group * width), &backend.normals(rng, rows, width));
             let (key, mut out) = (&backend.buffer(width, &coarse(rng, rows * width)), backend.used_buffer());
-            backend.attention(&mut segments, Attention { layer, query, key, value, rotations }, &mut out);
+            let rotations = (shape.window.is_none() || layer == FIRST_LAYER).then_some(rotations);
+            backend.attention(
+                &mut segments,
+                Attention { layer, query, key, value, rotations, scale },
+                &mut out,
+            );
             seen.extend(backend.values(&out, rows * group * width));
         }
     }
     for (state, positions) in states.iter().zip(steps[steps.len() - 1]) {
         let first = positions.start.saturating_sub(3);
-        let mut bytes = vec![0; (positions.end - first) * token_bytes(shape)];
-        B::export_tokens(state, first, &mut bytes);
+        let bytes = exported::<B>(state, shape, first..positions.end);
         if shape.exact {
             seen.extend(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
         } else {
@@ -88,6 +102,29 @@ fn a_short_context_is_one_part() {
 }
 
 #[test]
+fn a_window_moves_on() {
+    let steps: Steps<'_> =
+        &[&[0..70, 300..303], &[70..200, 303..400], &[200..201, 400..520], &[201..300, 520..521]];
+    for window in [5, 150] {
+        let shape = PagedShape { window: Some(window), ..shape(2, 22, true) };
+        agree!(one_device(), window, 5e-5, |backend| history(backend, shape, 3, steps));
+    }
+}
+
+#[test]
+fn a_window_stops_growing() {
+    for device in one_device() {
+        let shape = PagedShape { window: Some(100), ..shape(1, 8, false) };
+        let mut gpu = Gpu::new(device);
+        let state = &mut gpu.state(SlotShape::Paged(shape));
+        for position in (0..2000).step_by(50) {
+            gpu.begin(&mut [Segment { state, position, rows: 0..50 }]).unwrap();
+            assert!(state.bytes() <= (LAYERS - FIRST_LAYER) * 256 * shape.token_bytes());
+        }
+    }
+}
+
+#[test]
 fn a_long_context() {
     let steps: Steps<'_> = &[&[70_000..70_002, 0..1]];
     agree!(one_device(), "long", 2e-4, |backend| history(backend, shape(1, 2, false), 1, steps));
@@ -96,13 +133,13 @@ fn a_long_context() {
 #[test]
 fn a_context_is_limited_by_one_layers_share_of_a_binding() {
     let shape = shape(2, 64, false);
-    let layer_bytes = CacheShape { layers: 1, ..shape }.token_bytes();
+    let layer_bytes = shape.token_bytes();
     let device = private(DeviceOptions { binding: Some(200 * layer_bytes as u64), ..Default::default() });
     let steps: Steps<'_> = &[&[100..101, 127..128], &[101..102, 128..130], &[102..103, 130..200]];
     agree!(device, "full", 5e-5, |backend| history(backend, shape, 1, steps));
     if let Some(device) = device {
         let mut gpu = Gpu::new(&device);
-        let state = &mut gpu.state(StateShape::Cache(shape));
+        let state = &mut gpu.state(SlotShape::Paged(shape));
         assert!(gpu.begin(&mut [Segment { state, position: 0, rows: 0..201 }]).unwrap_err().out_of_memory);
         gpu.begin(&mut [Segment { state, position: 0, rows: 0..200 }]).unwrap();
     }
@@ -110,21 +147,19 @@ fn a_context_is_limited_by_one_layers_share_of_a_binding() {
 
 fn cached<B: Subject>(backend: &mut B, values: &[f32]) -> Vec<u8> {
     let (shape, width) = (shape(values.len() / 2, 2, false), values.len());
-    let mut states = [backend.state(StateShape::Cache(shape))];
+    let mut states = [backend.state(SlotShape::Paged(shape))];
     let (mut segments, _) = begin(backend, &mut states, &[0..1, 0..0]);
     let (x, rotations) = (&backend.buffer(width, values), &backend.buffer(2, &[1.0, 0.0]));
     let mut out = backend.used_buffer();
     for layer in FIRST_LAYER..LAYERS {
         backend.attention(
             &mut segments,
-            Attention { layer, query: x, key: x, value: x, rotations },
+            Attention { layer, query: x, key: x, value: x, rotations: Some(rotations), scale: 0.7 },
             &mut out,
         );
     }
     assert!(backend.values(&out, width).iter().all(|value| value.is_finite()));
-    let mut bytes = vec![0; token_bytes(shape)];
-    B::export_tokens(&states[0], 0, &mut bytes);
-    bytes
+    exported::<B>(&states[0], shape, 0..1)
 }
 
 #[test]
@@ -142,17 +177,17 @@ fn tokens_come_back_exactly_and_clones_are_their_own() {
         for shape in [shape(3, 6, false), shape(2, 8, false), shape(1, 10, true)] {
             let [first, second] = [2, 3].map(|seed| random_tokens(&mut Rng::new(seed), shape, 300));
             let (mut state, cut) =
-                (Gpu::new(device).state(StateShape::Cache(shape)), 100 * token_bytes(shape));
+                (Gpu::new(device).state(SlotShape::Paged(shape)), 100 * shape.token_bytes());
             assert_eq!(state.try_clone().unwrap().bytes(), 0);
-            state.import_tokens(0, &first[..cut]).unwrap();
+            state.import_tokens(FIRST_LAYER, 0, &first[..cut]).unwrap();
             let mut clone = state.try_clone().unwrap();
-            state.import_tokens(100, &first[cut..]).unwrap();
-            clone.import_tokens(100, &second[cut..]).unwrap();
+            state.import_tokens(FIRST_LAYER, 100, &first[cut..]).unwrap();
+            clone.import_tokens(FIRST_LAYER, 100, &second[cut..]).unwrap();
             assert!(state.bytes() >= first.len());
             for (state, expected) in [(clone, [&first[..cut], &second[cut..]].concat()), (state, first)] {
                 let mut bytes = vec![0; expected.len()];
-                state.export_tokens(0, &mut bytes[..cut]).unwrap();
-                state.export_tokens(100, &mut bytes[cut..]).unwrap();
+                state.export_tokens(FIRST_LAYER, 0, &mut bytes[..cut]).unwrap();
+                state.export_tokens(FIRST_LAYER, 100, &mut bytes[cut..]).unwrap();
                 assert!(bytes == expected, "{shape:?}");
             }
         }

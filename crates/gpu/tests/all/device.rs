@@ -4,7 +4,7 @@ use std::{iter, thread};
 
 use redpoll_core::{
     DType,
-    backend::{Backend, Input, Linear, Memory, Segment, Shifted, StateShape, Sublayer},
+    backend::{Backend, Input, Linear, Memory, Segment, Shifted, SlotShape, Sublayer},
 };
 use redpoll_gpu::{Device, DeviceOptions, Gpu, State};
 use redpoll_testkit::Rng;
@@ -41,7 +41,7 @@ fn a_steady_step_is_one_submission_and_creates_nothing() {
     let _first = Stored::random(rng, DType::F16, 256, 32).upload(&mut gpu);
     let [a, b] = [(); 2].map(|()| Stored::random(rng, DType::F16, 8, 32).upload(&mut gpu));
     let (norm, share) = (gpu.random_norm(rng, 32, true), gpu.uniforms(rng, 32, 0.0..1.0));
-    let mut states: Vec<_> = (0..4).map(|_| gpu.state(StateShape::Recurrent(shape))).collect();
+    let mut states: Vec<_> = (0..4).map(|_| gpu.state(SlotShape::Fixed(shape))).collect();
     states.iter_mut().for_each(|state| state.import_flat(&random_flat(rng, shape)).unwrap());
     let ([mut x, mut y, mut z], mut shifted) = (<[_; 3]>::default(), Shifted::default());
     let mut step = |seed| {
@@ -72,15 +72,15 @@ fn running_out_of_memory_is_an_error_that_leaves_the_device_usable() {
     let (mut gpu, stored) = (Gpu::new(&device), Stored::random(&mut Rng::new(2), DType::F32, 100, 256));
     let matrices: Vec<_> = iter::from_fn(|| stored.try_upload(&mut gpu).ok()).collect();
     assert_eq!(matrices.len(), 10);
-    let big = StateShape::Recurrent(shape(Memory::KeyByValue, 4, 64));
-    let mut cache = gpu.state(StateShape::Cache(attention::shape(4, 64, false)));
+    let big = SlotShape::Fixed(shape(Memory::KeyByValue, 4, 64));
+    let mut cache = gpu.state(SlotShape::Paged(attention::shape(4, 64, false)));
     let (mut out, zeros) = (Default::default(), vec![0.0; 1 << 16]);
     gpu.write(&zeros, 256, &mut out);
     let errors = [
         gpu.read(&out, &mut zeros.clone()).err(),
         stored.try_upload(&mut gpu).err(),
         gpu.vector(&zeros).err(),
-        State::new(&device, big, 0).err(),
+        State::new(&device, &[big; 3], 0).err(),
         device.reserve(1 << 16).err(),
         gpu.begin(&mut [Segment { state: &mut cache, position: 0, rows: 0..1 }]).err(),
     ];
@@ -107,7 +107,7 @@ fn dropped_states_give_their_memory_back() {
     let Some(device) = private(DeviceOptions::default()) else { return };
     let shape = shape(Memory::KeyByValue, 2, 16);
     let (mut state, flat) =
-        (Gpu::new(&device).state(StateShape::Recurrent(shape)), random_flat(&mut Rng::new(3), shape));
+        (Gpu::new(&device).state(SlotShape::Fixed(shape)), random_flat(&mut Rng::new(3), shape));
     state.import_flat(&flat).unwrap();
     let clones: Vec<_> = (0..20).map(|_| state.try_clone().unwrap()).collect();
     assert!((21 * state.bytes()..27 * state.bytes()).contains(&(device.allocated_bytes() as usize)));
@@ -122,8 +122,7 @@ fn dropped_states_give_their_memory_back() {
 fn a_lost_device_fails_every_call() {
     let Some(device) = private(DeviceOptions::default()) else { return };
     let (mut gpu, shape) = (Gpu::new(&device), shape(Memory::Sums, 1, 8));
-    let (mut state, mut flat) =
-        (gpu.state(StateShape::Recurrent(shape)), random_flat(&mut Rng::new(4), shape));
+    let (mut state, mut flat) = (gpu.state(SlotShape::Fixed(shape)), random_flat(&mut Rng::new(4), shape));
     let (x, mut y) = (gpu.buffer(2, &[1.0, 2.0]), Default::default());
     assert_eq!(gpu.values(&x, 2), [1.0, 2.0]);
     device.lose();

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use redpoll_core::{
     DType,
-    backend::{Backend, Memory, StateShape},
+    backend::{Backend, Memory, SlotShape},
 };
 use redpoll_gpu::{Device, DeviceOptions, Gpu, State, adapters};
 use redpoll_testkit::Rng;
@@ -20,7 +20,7 @@ use crate::{
 fn a_child_gets_errors_and_can_drop_everything() {
     let Some(device) = private(DeviceOptions::default()) else { return };
     let (mut gpu, rng, shape) = (Gpu::new(&device), &mut Rng::new(1), shape(Memory::Sums, 1, 8));
-    let (mut state, mut flat) = (gpu.state(StateShape::Recurrent(shape)), random_flat(rng, shape));
+    let (mut state, mut flat) = (gpu.state(SlotShape::Fixed(shape)), random_flat(rng, shape));
     let stored = Stored::random(rng, DType::F32, 2, 2);
     let (matrix, vector, x) = (stored.upload(&mut gpu), gpu.vector(&[1.0]).unwrap(), gpu.buffer(1, &[3.0]));
     assert_eq!(gpu.values(&x, 1), [3.0]);
@@ -40,7 +40,7 @@ fn a_child_gets_errors_and_can_drop_everything() {
                 state.import_flat(&flat).err(),
                 state.export_flat(&mut flat).err(),
                 state.try_clone().err(),
-                State::new(&device, StateShape::Recurrent(shape), 0).err(),
+                State::new(&device, &[SlotShape::Fixed(shape)], 0).err(),
                 device.measure_bandwidth().err(),
                 Device::open(None, true).err(),
             ];

@@ -11,6 +11,7 @@ mod attention;
 mod device;
 #[cfg(unix)]
 mod fork;
+mod hybrids;
 mod linear;
 mod recurrences;
 mod rows;

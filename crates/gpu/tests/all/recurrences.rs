@@ -1,7 +1,7 @@
 //! The token shift, the three recurrences, and the state that they keep.
 
 use redpoll_core::backend::{
-    Decay, Memory, RecurrentShape, Segment, Shifted, StateShape, Sublayer, Wkv4, Wkv6, Wkv7,
+    Decay, FixedShape, Memory, Segment, Shifted, SlotShape, Sublayer, Wkv4, Wkv6, Wkv7,
 };
 use redpoll_gpu::{DeviceOptions, Gpu, State};
 use redpoll_testkit::Rng;
@@ -15,13 +15,13 @@ type Steps<'a> = &'a [&'a [usize]];
 
 const MIXED: Steps<'_> = &[&[3, 1, 5], &[1, 0, 1], &[2, 2, 0]];
 
-pub fn shape(memory: Memory, heads: usize, size: usize) -> RecurrentShape {
-    RecurrentShape { layers: LAYERS, width: heads * size, heads, memory }
+pub fn shape(memory: Memory, heads: usize, size: usize) -> FixedShape {
+    FixedShape::rwkv(heads * size, heads, memory)
 }
 
-pub fn random_flat(rng: &mut Rng, shape: RecurrentShape) -> Vec<f32> {
+pub fn random_flat(rng: &mut Rng, shape: FixedShape) -> Vec<f32> {
     // Positive, as RWKV-4's denominators must be.
-    rng.uniforms((LAYERS - FIRST_LAYER) * shape.flat_layer_len(), 0.1, 1.0)
+    rng.uniforms((LAYERS - FIRST_LAYER) * shape.flat_len(), 0.1, 1.0)
 }
 
 /// Runs the recurrence of `shape` on random operands. `variant` chooses between its forms.
@@ -29,7 +29,7 @@ fn recur<B: Subject>(
     backend: &mut B,
     rng: &mut Rng,
     segments: &mut [Segment<'_, B>],
-    (shape, layer, variant): (RecurrentShape, usize, bool),
+    (shape, layer, variant): (FixedShape, usize, bool),
 ) -> Vec<f32> {
     let (rows, width, mut out) = (segments.last().unwrap().rows.end, shape.width, backend.used_buffer());
     let [receptance, key, value, first] = &[(); 4].map(|()| backend.normals(rng, rows, width));
@@ -70,10 +70,10 @@ fn recur<B: Subject>(
 }
 
 /// Every output of some steps, and then the states.
-pub fn history<B: Subject>(backend: &mut B, shape: RecurrentShape, steps: Steps<'_>) -> Vec<f32> {
+pub fn history<B: Subject>(backend: &mut B, shape: FixedShape, steps: Steps<'_>) -> Vec<f32> {
     let (rng, mut seen) = (&mut Rng::new(1), Vec::new());
     let mut flat = random_flat(rng, shape);
-    let mut states: Vec<_> = steps[0].iter().map(|_| backend.state(StateShape::Recurrent(shape))).collect();
+    let mut states: Vec<_> = steps[0].iter().map(|_| backend.state(SlotShape::Fixed(shape))).collect();
     for state in &mut states {
         flat.rotate_left(7);
         B::import_flat(state, &flat);
@@ -142,7 +142,7 @@ fn a_large_head_outlasts_mesas_limit_on_loops() {
     agree!(device, size, 1e-4, |backend| history(backend, case, &[&[tokens]]));
     for device in one_device() {
         let error =
-            State::new(device, StateShape::Recurrent(shape(Memory::ValueByKey, 1, 1025)), 0).err().unwrap();
+            State::new(device, &[SlotShape::Fixed(shape(Memory::ValueByKey, 1, 1025))], 0).err().unwrap();
         assert!(error.message.contains("at most 1024") && !error.out_of_memory, "{error}");
     }
 }
@@ -151,7 +151,7 @@ fn a_large_head_outlasts_mesas_limit_on_loops() {
 fn rwkv4_starts_from_its_empty_state() {
     let shape = shape(Memory::Sums, 1, 8);
     agree!(one_device(), "empty", 1e-5, |backend| {
-        let mut states = [backend.state(StateShape::Recurrent(shape))];
+        let mut states = [backend.state(SlotShape::Fixed(shape))];
         start_empty(backend, &mut states[0]);
         let (mut segments, _) = begin(backend, &mut states, &[0..3, 0..0]);
         recur(backend, &mut Rng::new(2), &mut segments, (shape, FIRST_LAYER, false))
@@ -166,7 +166,7 @@ fn rwkv4_starts_from_its_empty_state() {
 fn a_batch_whose_states_fill_several_buffers() {
     let shape = shape(Memory::Sums, 1, 40);
     let device =
-        private(DeviceOptions { binding: Some(2 * 4 * shape.flat_layer_len() as u64), ..Default::default() });
+        private(DeviceOptions { binding: Some(2 * 4 * shape.flat_len() as u64), ..Default::default() });
     agree!(device, "five", 1e-4, |backend| history(backend, shape, &[&[1, 2, 1, 3, 1], &[1, 0, 2, 1, 1]]));
 }
 
@@ -176,7 +176,7 @@ fn states_come_back_exactly_and_clones_are_their_own() {
         for memory in [Memory::Sums, Memory::KeyByValue, Memory::ValueByKey] {
             for shape in [shape(memory, 3, 5), shape(memory, 2, 8)] {
                 let [first, second] = [3, 4].map(|seed| random_flat(&mut Rng::new(seed), shape));
-                let mut state = Gpu::new(device).state(StateShape::Recurrent(shape));
+                let mut state = Gpu::new(device).state(SlotShape::Fixed(shape));
                 state.import_flat(&first).unwrap();
                 let clone = state.try_clone().unwrap();
                 state.import_flat(&second).unwrap();

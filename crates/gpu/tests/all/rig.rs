@@ -2,7 +2,7 @@
 
 use std::{env, fmt::Display, ops::Range, sync::OnceLock};
 
-use redpoll_core::backend::{Backend, Norm, Segment, StateShape};
+use redpoll_core::backend::{Backend, Norm, Segment, SlotShape};
 use redpoll_cpu::{Cpu, Isa};
 use redpoll_gpu::{Device, DeviceOptions, Gpu, adapters};
 use redpoll_testkit::{Rng, skip};
@@ -88,11 +88,11 @@ pub fn assert_close(case: impl Display, tolerance: f32, expected: &[f32], actual
 
 /// What the tests do with a back end, beyond its operators.
 pub trait Subject: Backend {
-    fn state(&self, shape: StateShape) -> Self::State;
+    fn state(&self, shape: SlotShape) -> Self::State;
     fn import_flat(state: &mut Self::State, flat: &[f32]);
     fn export_flat(state: &Self::State, flat: &mut [f32]);
-    fn import_tokens(state: &mut Self::State, first: usize, bytes: &[u8]);
-    fn export_tokens(state: &Self::State, first: usize, bytes: &mut [u8]);
+    fn import_tokens(state: &mut Self::State, layer: usize, first: usize, bytes: &[u8]);
+    fn export_tokens(state: &Self::State, layer: usize, first: usize, bytes: &mut [u8]);
 
     /// A buffer of `values`. NaN lies around them, to show any read of what was never written.
     fn buffer(&mut self, width: usize, values: &[f32]) -> Self::Buffer {
@@ -134,34 +134,30 @@ pub const LAYERS: usize = 3;
 pub const FIRST_LAYER: usize = 1;
 
 impl Subject for Cpu {
-    fn state(&self, shape: StateShape) -> Self::State {
-        redpoll_cpu::State::new(shape).unwrap()
+    fn state(&self, shape: SlotShape) -> Self::State {
+        redpoll_cpu::State::new(&[shape; LAYERS]).unwrap()
     }
 
     fn import_flat(state: &mut Self::State, flat: &[f32]) {
-        let redpoll_cpu::State::Recurrent(state) = state else { panic!() };
-        state.import(FIRST_LAYER, flat, None);
+        state.import_flat(FIRST_LAYER..LAYERS, flat, None).unwrap();
     }
 
     fn export_flat(state: &Self::State, flat: &mut [f32]) {
-        let redpoll_cpu::State::Recurrent(state) = state else { panic!() };
-        state.export(FIRST_LAYER, flat, None);
+        state.export_flat(FIRST_LAYER..LAYERS, flat, None);
     }
 
-    fn import_tokens(state: &mut Self::State, first: usize, bytes: &[u8]) {
-        let redpoll_cpu::State::Cache(cache) = state else { panic!() };
-        cache.import(FIRST_LAYER, first, bytes).unwrap();
+    fn import_tokens(state: &mut Self::State, layer: usize, first: usize, bytes: &[u8]) {
+        state.import_tokens(&[layer], first, bytes).unwrap();
     }
 
-    fn export_tokens(state: &Self::State, first: usize, bytes: &mut [u8]) {
-        let redpoll_cpu::State::Cache(cache) = state else { panic!() };
-        cache.export(FIRST_LAYER, first, bytes);
+    fn export_tokens(state: &Self::State, layer: usize, first: usize, bytes: &mut [u8]) {
+        state.export_tokens(&[layer], first, bytes);
     }
 }
 
 impl Subject for Gpu {
-    fn state(&self, shape: StateShape) -> Self::State {
-        redpoll_gpu::State::new(self.device(), shape, FIRST_LAYER).unwrap()
+    fn state(&self, shape: SlotShape) -> Self::State {
+        redpoll_gpu::State::new(self.device(), &[shape; LAYERS], FIRST_LAYER).unwrap()
     }
 
     fn import_flat(state: &mut Self::State, flat: &[f32]) {
@@ -172,12 +168,12 @@ impl Subject for Gpu {
         state.export_flat(flat).unwrap();
     }
 
-    fn import_tokens(state: &mut Self::State, first: usize, bytes: &[u8]) {
-        state.import_tokens(first, bytes).unwrap();
+    fn import_tokens(state: &mut Self::State, layer: usize, first: usize, bytes: &[u8]) {
+        state.import_tokens(layer, first, bytes).unwrap();
     }
 
-    fn export_tokens(state: &Self::State, first: usize, bytes: &mut [u8]) {
-        state.export_tokens(first, bytes).unwrap();
+    fn export_tokens(state: &Self::State, layer: usize, first: usize, bytes: &mut [u8]) {
+        state.export_tokens(layer, first, bytes).unwrap();
     }
 }
 

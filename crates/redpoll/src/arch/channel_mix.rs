@@ -64,8 +64,7 @@ impl<B: Backend> ChannelMix<B> {
 impl<B: Backend> Block<B> for ChannelMix<B> {
     fn run(&self, backend: &mut B, step: &mut Step<'_, '_, B>, scratch: &mut Scratch<B>) {
         self.intake.run(backend, step.segments, scratch);
-        let [k, gate, embedding, square, low, mixed, ..] = &mut scratch.buffers;
-        let (x, residual) = (&scratch.shifted, &mut scratch.x);
+        let Scratch { x: residual, embedded, normed, shifted: x, k, g: gate, low_rank, .. } = scratch;
         let key = Linear::store(&self.key, x.mix(&self.key_share), k).then(Activation::ReluSquared);
         let value = match &self.gate {
             Gate::None => {
@@ -80,11 +79,12 @@ impl<B: Backend> Block<B> for ChannelMix<B> {
                 Linear::add(&self.value, Input::Plain(k), residual).gate(&*gate)
             }
             Gate::DeepEmbed(deep) => {
-                backend.norm(&scratch.entry, &deep.embedding_norm, embedding);
+                let [low, mixed, square, ..] = low_rank;
+                backend.norm(embedded, &deep.embedding_norm, normed);
                 backend.embed(&deep.table, step.tokens, square);
                 backend.linear(&mut [
                     key,
-                    Linear::add(&deep.from_embedding, Input::Plain(embedding), square),
+                    Linear::add(&deep.from_embedding, Input::Plain(normed), square),
                     Linear::store(&deep.matrices.down, Input::Plain(&x.current), low),
                 ]);
                 backend.row_products(low, square, mixed);

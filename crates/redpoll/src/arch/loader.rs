@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt::Display, mem, path::Path};
 
 use redpoll_core::backend::{Backend, BackendError, Norm, Weights};
-use redpoll_cpu::{Cpu, Matrix, Pool};
+use redpoll_cpu::{Cpu, Matrix, Pool, Sizer};
 use redpoll_formats::{Error as FileError, ErrorKind, Tensor, Tensors};
 use twox_hash::XxHash3_128;
 
@@ -94,8 +94,8 @@ pub(crate) struct Loader<'a, B: Backend> {
     prefix: String,
     read_back: Option<ReadBack<B>>,
     kept: Tensors,
-    /// Whether matrices are only checked, and stand-ins of one value loaded in their place.
-    pub skips_matrices: bool,
+    /// Whether the back end is given only the shapes of matrices.
+    skips_matrices: bool,
 }
 
 impl Loader<'_, Cpu> {
@@ -113,6 +113,13 @@ impl Loader<'_, Cpu> {
             })
         };
         Self { read_back: Some(Box::new(read_back)), ..self }
+    }
+}
+
+impl<'a> Loader<'a, Sizer> {
+    /// A loader that checks matrices without reading them.
+    pub fn sizing(sizer: &'a mut Sizer, tensors: &'a Tensors, ledger: &'a mut Ledger) -> Self {
+        Self { skips_matrices: true, ..Self::new(sizer, tensors, ledger) }
     }
 }
 
@@ -186,7 +193,7 @@ impl<'a, B: Backend> Loader<'a, B> {
         }
     }
 
-    fn upload(&mut self, values: &[f32]) -> Loaded<B::Vector> {
+    pub fn upload(&mut self, values: &[f32]) -> Loaded<B::Vector> {
         Ok(self.backend.vector(values)?)
     }
 
@@ -227,6 +234,25 @@ impl<'a, B: Backend> Loader<'a, B> {
         self.split(name, tensor)
     }
 
+    /// Has `load` read matrices of which a token is multiplied with only `some` in every `all`.
+    pub fn taking<T>(
+        &mut self,
+        some: usize,
+        all: usize,
+        load: impl FnOnce(&mut Self) -> Loaded<T>,
+    ) -> Loaded<T> {
+        let before = mem::take(&mut self.ledger.cost);
+        let loaded = load(self);
+        let added = self.ledger.cost;
+        let share = |amount: u64| amount / all as u64 * some as u64;
+        self.ledger.cost = Cost {
+            bytes: before.bytes + share(added.bytes),
+            int_products: before.int_products + share(added.int_products),
+            float_products: before.float_products + share(added.float_products),
+        };
+        loaded
+    }
+
     /// A matrix that only gives logits. It is `present` if the back end has it as the embedding.
     pub fn head(&mut self, name: &str, shape: [usize; 2], present: Option<B::Matrix>) -> Loaded<B::Matrix> {
         let tensor = self.shaped(name, &shape)?;
@@ -244,18 +270,19 @@ impl<'a, B: Backend> Loader<'a, B> {
     }
 
     fn split<const N: usize>(&mut self, name: &str, tensor: &Tensor) -> Loaded<[B::Matrix; N]> {
-        let stand_in = Tensor::from_f32(&[N, 1], &[0.0; N]);
-        let tensor = if self.skips_matrices { &stand_in } else { tensor };
-        let (dtype, bytes) = (tensor.dtype(), tensor.bytes()?);
+        let dtype = tensor.dtype();
+        let stored = (!self.skips_matrices).then(|| tensor.bytes()).transpose()?;
+        let bytes: &[u8] = stored.as_deref().unwrap_or_default();
         let columns = tensor.shape()[tensor.shape().len() - 1];
         let rows = tensor.count() / columns / N;
-        let parts = bytes
-            .chunks(bytes.len() / N)
-            .map(|bytes| self.backend.matrix(Weights { dtype, rows, columns, bytes }));
-        let parts = parts.collect::<Result<Vec<_>, _>>()?;
+        let len = bytes.len() / N;
+        let part = |index| {
+            self.backend.matrix(Weights { dtype, rows, columns, bytes: &bytes[index * len..][..len] })
+        };
+        let parts = (0..N).map(part).collect::<Result<Vec<_>, _>>()?;
         self.keep(name, tensor, &parts);
         // After the back end, whose threads have brought the pages in.
-        self.record(name, dtype, &bytes);
+        self.record(name, dtype, bytes);
         Ok(array(parts))
     }
 

@@ -1,45 +1,53 @@
 //! The networks, each written once over [`Backend`].
 //!
 //! Every network is an [`Entrance`], then [`Layer`]s that add to the residual stream, then a [`Head`].
-//! Each of those is loaded on its own, so that they can be on different devices.
+//! Each of those is loaded on its own, so that they can be on different devices. A [`Blueprint`] says
+//! what they are, and is all that the rest of the crate knows of a model's family.
 
+mod attention;
+mod blueprint;
 mod channel_mix;
-mod llama;
+mod decoder;
+mod delta_net;
+mod feed_forward;
 mod loader;
 mod rwkv;
 mod rwkv4;
 mod rwkv6;
 mod rwkv7;
+mod scratch;
+mod short_conv;
+#[cfg(test)]
+mod tests;
 
-use redpoll_core::backend::{Backend, Input, Linear, Norm, Segment, Shifted, StateShape};
-use redpoll_cpu::{Cpu, Matrix};
-use redpoll_formats::{Architecture, Tensors};
-use twox_hash::XxHash3_128;
+use redpoll_core::backend::{Backend, Input, Linear, Norm, Segment};
+use redpoll_cpu::{Cpu, Matrix, Sizer};
+use redpoll_formats::Tensors;
 
+use self::blueprint::{Ends, LayerPlan};
 pub use self::loader::Cost;
-pub(crate) use self::loader::{Ledger, LoadError, Loaded, Loader};
+pub(crate) use self::{
+    blueprint::{Blueprint, Habits},
+    loader::{Ledger, LoadError, Loaded, Loader},
+    scratch::{HEAD_ROWS, STEP_ROWS, Scratch, ScratchSizes},
+};
 
 /// The embedding, and what else a step needs before its first layer. It only looks rows up, so it
 /// stays on the CPU.
-pub(crate) struct Entrance {
-    embedding: Matrix,
-    entry: Entry,
-    pub state_shape: StateShape,
-    /// A flat RWKV state to start from instead of zeros.
-    pub tuned_state: Option<Vec<f32>>,
-}
-
-/// What happens between the embedding and the first layer.
-enum Entry {
+pub(crate) struct Entrance<B: Backend = Cpu> {
+    embedding: B::Matrix,
     /// RWKV normalises the embedding.
-    Norm(Norm<Cpu>),
-    /// Llama works out each position's rotations, for all its layers.
-    Rotations { frequencies: Vec<f32>, magnitude: f32 },
+    norm: Option<Norm<B>>,
+    /// Gemma multiplies it.
+    scale: f32,
+    /// Each position's rotations are worked out once, for all the layers that use them.
+    ropes: Vec<attention::Rotary>,
 }
 
-/// The half that mixes tokens, then the feed-forward half.
+/// The half that mixes tokens, then the half that takes each token alone.
 pub(crate) struct Layer<B: Backend> {
-    blocks: [Box<dyn Block<B>>; 2],
+    mixer: Box<dyn Block<B>>,
+    feed_forward: Box<dyn Block<B>>,
     /// What it can be loaded from again, if its loader kept that.
     pub tensors: Tensors,
 }
@@ -63,50 +71,39 @@ struct Step<'a, 's, B: Backend> {
     tokens: &'a [u32],
 }
 
-/// The activations of a step.
-pub(crate) struct Scratch<B: Backend> {
-    /// The residual stream.
-    x: B::Buffer,
-    /// RWKV's embeddings before their norm, or Llama's rotations. Lasts the whole step.
-    entry: B::Buffer,
-    /// RWKV-7's values in the first layer. Lasts the whole step.
-    first_value: B::Buffer,
-    shifted: Shifted<B>,
-    /// Free for each block to use.
-    buffers: [B::Buffer; 16],
-}
-
-impl<B: Backend> Default for Scratch<B> {
-    fn default() -> Self {
-        let [x, entry, first_value] = Default::default();
-        Self { x, entry, first_value, shifted: Shifted::default(), buffers: Default::default() }
+impl<B: Backend> Entrance<B> {
+    pub fn load(loader: &mut Loader<'_, B>, blueprint: &Blueprint) -> Loaded<Self> {
+        let shape = [blueprint.vocab, blueprint.width];
+        let (embedding, norm, scale) = match blueprint.ends {
+            Ends::Rwkv => {
+                let embedding = loader.at("").table("emb.weight", shape)?;
+                (embedding, Some(rwkv::embedding_norm(loader, blueprint.width)?), 1.0)
+            }
+            Ends::Decoder { embedding_scale, .. } => {
+                (loader.at("").table(decoder::EMBEDDING, shape)?, None, embedding_scale)
+            }
+        };
+        loader.take_kept();
+        Ok(Self {
+            embedding,
+            norm,
+            scale,
+            ropes: blueprint.ropes.iter().map(attention::Rotary::of).collect(),
+        })
     }
-}
 
-/// A hash of the settings that change results.
-pub(crate) fn settings_hash(architecture: &Architecture) -> u128 {
-    let numbers = match architecture {
-        Architecture::Rwkv(config) => vec![config.heads as f32, config.group_norm_eps],
-        Architecture::Decoder(config) => config.result_settings(),
-        Architecture::Encoder(config) => vec![config.heads as f32, config.norm_eps],
-    };
-    XxHash3_128::oneshot(&numbers.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>())
+    fn embed(&self, backend: &mut B, tokens: &[u32], scratch: &mut Scratch<B>) {
+        match &self.norm {
+            Some(norm) => {
+                backend.embed(&self.embedding, tokens, &mut scratch.embedded);
+                backend.norm(&scratch.embedded, norm, &mut scratch.x);
+            }
+            None => backend.embed(&self.embedding, tokens, &mut scratch.x),
+        }
+    }
 }
 
 impl Entrance {
-    pub fn load(
-        loader: &mut Loader<'_, Cpu>,
-        architecture: &Architecture,
-        exact_cache: bool,
-    ) -> Loaded<Self> {
-        let entrance = match architecture {
-            Architecture::Rwkv(config) => rwkv::entrance(loader, config),
-            other => llama::entrance(loader, &llama::LlamaConfig::of(other)?, exact_cache),
-        };
-        loader.take_kept();
-        entrance
-    }
-
     /// Starts the residual stream in `scratch`.
     pub fn run(
         &self,
@@ -115,29 +112,35 @@ impl Entrance {
         tokens: &[u32],
         scratch: &mut Scratch<Cpu>,
     ) {
-        match &self.entry {
-            Entry::Norm(norm) => {
-                cpu.embed(&self.embedding, tokens, &mut scratch.entry);
-                cpu.norm(&scratch.entry, norm, &mut scratch.x);
-            }
-            Entry::Rotations { frequencies, magnitude } => {
-                cpu.embed(&self.embedding, tokens, &mut scratch.x);
-                redpoll_cpu::rotations(segments, frequencies, *magnitude, &mut scratch.entry);
-            }
+        self.embed(cpu, tokens, scratch);
+        if self.scale != 1.0 {
+            let width = scratch.x.width();
+            scratch.x.reshape(tokens.len(), width).iter_mut().for_each(|value| *value *= self.scale);
+        }
+        for (rope, out) in self.ropes.iter().zip(&mut scratch.rotations) {
+            redpoll_cpu::rotations(segments, &rope.frequencies, rope.magnitude, out);
         }
     }
 }
 
 impl<B: Backend> Layer<B> {
-    pub fn load(loader: &mut Loader<'_, B>, architecture: &Architecture, index: usize) -> Loaded<Self> {
-        let blocks = match architecture {
-            Architecture::Rwkv(config) => rwkv::layer(loader, config, index)?,
-            other => llama::layer(loader, &llama::LlamaConfig::of(other)?, index)?,
+    pub fn load(loader: &mut Loader<'_, B>, blueprint: &Blueprint, index: usize) -> Loaded<Self> {
+        let [mixer, feed_forward] = match &blueprint.layers[index] {
+            LayerPlan::Rwkv(config) => rwkv::layer(loader, config, index)?,
+            LayerPlan::Decoder { config, norm_eps } => {
+                let place = decoder::Place {
+                    layer: index,
+                    width: blueprint.width,
+                    norm_eps: *norm_eps,
+                    output_norms: config.output_norms,
+                };
+                decoder::layer(loader, config, place)?
+            }
         };
-        Ok(Self { blocks, tensors: loader.take_kept() })
+        Ok(Self { mixer, feed_forward, tensors: loader.take_kept() })
     }
 
-    /// Advances its part of the segments' states over `tokens`.
+    /// Advances its slot of the segments' states over `tokens`.
     pub fn run(
         &self,
         backend: &mut B,
@@ -146,7 +149,8 @@ impl<B: Backend> Layer<B> {
         scratch: &mut Scratch<B>,
     ) {
         let mut step = Step { segments, tokens };
-        self.blocks.iter().for_each(|block| block.run(backend, &mut step, scratch));
+        self.mixer.run(backend, &mut step, scratch);
+        self.feed_forward.run(backend, &mut step, scratch);
     }
 }
 
@@ -154,27 +158,27 @@ impl Head<Cpu> {
     /// As [`Head::load`], but a head that is tied to the embedding shares its memory.
     pub fn load_beside(
         loader: &mut Loader<'_, Cpu>,
-        architecture: &Architecture,
+        blueprint: &Blueprint,
         entrance: &Entrance,
     ) -> Loaded<Self> {
-        Self::load_with(loader, architecture, Some(entrance.embedding.clone()))
+        Self::load_with(loader, blueprint, Some(Matrix::clone(&entrance.embedding)))
     }
 }
 
 impl<B: Backend> Head<B> {
-    #[cfg(feature = "gpu")]
-    pub fn load(loader: &mut Loader<'_, B>, architecture: &Architecture) -> Loaded<Self> {
-        Self::load_with(loader, architecture, None)
+    pub fn load(loader: &mut Loader<'_, B>, blueprint: &Blueprint) -> Loaded<Self> {
+        Self::load_with(loader, blueprint, None)
     }
 
     fn load_with(
         loader: &mut Loader<'_, B>,
-        architecture: &Architecture,
+        blueprint: &Blueprint,
         embedding: Option<B::Matrix>,
     ) -> Loaded<Self> {
-        let (norm, matrix) = match architecture {
-            Architecture::Rwkv(config) => rwkv::head(loader.at(""), config)?,
-            other => llama::head(loader.at(""), &llama::LlamaConfig::of(other)?, embedding)?,
+        let shape = [blueprint.vocab, blueprint.width];
+        let (norm, matrix) = match blueprint.ends {
+            Ends::Rwkv => rwkv::head(loader.at(""), shape)?,
+            Ends::Decoder { norm_eps, .. } => decoder::head(loader.at(""), shape, norm_eps, embedding)?,
         };
         Ok(Self { norm, matrix, tensors: loader.take_kept() })
     }
@@ -187,9 +191,9 @@ impl<B: Backend> Head<B> {
         wants_logits: bool,
         scratch: &'a mut Scratch<B>,
     ) -> &'a B::Buffer {
-        let [hidden, logits, ..] = &mut scratch.buffers;
-        backend.gather(&scratch.x, rows, logits);
-        backend.norm(logits, &self.norm, hidden);
+        let Scratch { x, picked, hidden, logits, .. } = scratch;
+        backend.gather(x, rows, picked);
+        backend.norm(picked, &self.norm, hidden);
         if !wants_logits {
             return hidden;
         }
@@ -198,32 +202,25 @@ impl<B: Backend> Head<B> {
     }
 }
 
-/// Crossing between devices.
-#[cfg(feature = "gpu")]
-impl<B: Backend> Scratch<B> {
-    /// Copies all that later layers read from earlier ones.
-    pub fn take_over(&mut self, backend: &mut B, from: &Scratch<Cpu>) {
-        for (from, to) in [
-            (&from.x, &mut self.x),
-            (&from.entry, &mut self.entry),
-            (&from.first_value, &mut self.first_value),
-        ] {
-            if !from.values().is_empty() {
-                backend.write(from.values(), from.width(), to);
-            }
-        }
-    }
+/// Checks the name and the shape of every tensor without reading any matrix, and finds out how much
+/// scratch memory a step takes. A tensor left over is an error.
+pub(crate) fn survey(blueprint: &Blueprint, tensors: &Tensors) -> Loaded<ScratchSizes> {
+    let mut sizer = Sizer::default();
+    let mut ledger = Ledger::default();
+    let loader = &mut Loader::sizing(&mut sizer, tensors, &mut ledger);
+    let entrance = Entrance::load(loader, blueprint)?;
+    blueprint.tuned_state(loader)?;
+    let head = Head::load(loader, blueprint)?;
+    let layers = (0..blueprint.layer_count()).map(|index| Layer::load(loader, blueprint, index));
+    let layers = layers.collect::<Loaded<Vec<_>>>()?;
+    ledger.close(tensors)?;
 
-    /// Makes some `rows` of the residual stream the whole of that in `to`.
-    pub fn hand_back(
-        &mut self,
-        backend: &mut B,
-        rows: &[u32],
-        to: &mut Scratch<Cpu>,
-    ) -> Result<(), redpoll_core::backend::BackendError> {
-        let gathered = &mut self.buffers[0];
-        backend.gather(&self.x, rows, gathered);
-        let width = to.x.width();
-        backend.read(gathered, to.x.reshape(rows.len(), width))
+    let mut scratch = Scratch::default();
+    entrance.embed(&mut sizer, &[], &mut scratch);
+    for (rope, out) in blueprint.ropes.iter().zip(&mut scratch.rotations) {
+        sizer.write(&[], rope.size, out);
     }
+    layers.iter().for_each(|layer| layer.run(&mut sizer, &mut [], &[], &mut scratch));
+    head.run(&mut sizer, &[], true, &mut scratch);
+    Ok(ScratchSizes::of(scratch, sizer))
 }

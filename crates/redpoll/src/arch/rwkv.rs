@@ -1,11 +1,10 @@
 //! What every version of RWKV shares: the outline, and the projections of the recurrent half.
 
-use redpoll_core::backend::{Backend, Memory, Norm, RecurrentShape, Segment, StateShape, Sublayer};
-use redpoll_cpu::Cpu;
+use redpoll_core::backend::{Backend, FixedShape, Memory, Norm, Segment, Sublayer};
 use redpoll_formats::{RwkvConfig, RwkvVersion};
 
 use super::{
-    Block, Entrance, Entry, Scratch,
+    Block, Scratch,
     channel_mix::ChannelMix,
     loader::{Loaded, Loader},
     rwkv4, rwkv6, rwkv7,
@@ -13,20 +12,13 @@ use super::{
 
 const NORM_EPS: f32 = 1e-5;
 
-pub(super) fn entrance(loader: &mut Loader<'_, Cpu>, config: &RwkvConfig) -> Loaded<Entrance> {
-    let &RwkvConfig { version, vocab, width, layers, heads, .. } = config;
-    let memory = match version {
+pub(super) fn slot(config: &RwkvConfig) -> FixedShape {
+    let memory = match config.version {
         RwkvVersion::V4 => Memory::Sums,
         RwkvVersion::V7 => Memory::ValueByKey,
         _ => Memory::KeyByValue,
     };
-    let shape = RecurrentShape { layers, width, heads, memory };
-    Ok(Entrance {
-        embedding: loader.at("").table("emb.weight", [vocab, width])?,
-        entry: Entry::Norm(embedding_norm(loader, width)?),
-        state_shape: StateShape::Recurrent(shape),
-        tuned_state: tuned_state(loader, shape)?,
-    })
+    FixedShape::rwkv(config.width, config.heads, memory)
 }
 
 pub(super) fn layer<B: Backend>(
@@ -46,28 +38,28 @@ pub(super) fn layer<B: Backend>(
 
 pub(super) fn head<B: Backend>(
     loader: &mut Loader<'_, B>,
-    config: &RwkvConfig,
+    [vocab, width]: [usize; 2],
 ) -> Loaded<(Norm<B>, B::Matrix)> {
-    let matrix = loader.head("head.weight", [config.vocab, config.width], None)?;
-    Ok((loader.layer_norm("ln_out", config.width, NORM_EPS)?, matrix))
+    let matrix = loader.head("head.weight", [vocab, width], None)?;
+    Ok((loader.layer_norm("ln_out", width, NORM_EPS)?, matrix))
 }
 
 pub(super) fn embedding_norm<B: Backend>(loader: &mut Loader<'_, B>, width: usize) -> Loaded<Norm<B>> {
     loader.at("blocks.0.").layer_norm("ln0", width, NORM_EPS)
 }
 
-/// The flat state that the layers' `time_state` tensors make, if there are any.
-fn tuned_state<B: Backend>(loader: &mut Loader<'_, B>, shape: RecurrentShape) -> Loaded<Option<Vec<f32>>> {
-    if shape.memory == Memory::Sums || !loader.at("blocks.0.att.").has("time_state") {
-        return Ok(None);
-    }
+/// The flat state in which each layer's memory is `memory(layer, its shape)`. The token shifts are not tuned.
+pub(super) fn tuned_state(
+    config: &RwkvConfig,
+    mut memory: impl FnMut(usize, [usize; 3]) -> Loaded<Vec<f32>>,
+) -> Loaded<Vec<f32>> {
+    let shape = slot(config);
     let mut flat = Vec::new();
-    for layer in 0..shape.layers {
-        let heads = [shape.heads, shape.head_size(), shape.head_size()];
-        flat.resize(flat.len() + 2 * shape.width, 0.0);
-        flat.extend(loader.at(format_args!("blocks.{layer}.att.")).values("time_state", &heads)?);
+    for layer in 0..config.layers {
+        flat.resize(flat.len() + shape.inputs * shape.width, 0.0);
+        flat.extend(memory(layer, [shape.heads, shape.keys, shape.values])?);
     }
-    Ok(Some(flat))
+    Ok(flat)
 }
 
 /// The start of each half of a layer: a norm, and the token shift.

@@ -38,8 +38,8 @@ impl<B: Backend> TimeMix<B> {
 impl<B: Backend> Block<B> for TimeMix<B> {
     fn run(&self, backend: &mut B, step: &mut Step<'_, '_, B>, scratch: &mut Scratch<B>) {
         self.intake.run(backend, step.segments, scratch);
-        let [r, k, v, y, ..] = &mut scratch.buffers;
-        let [x_r, x_k, x_v] = self.shares.each_ref().map(|share| scratch.shifted.mix(share));
+        let Scratch { x, shifted, q: r, k, v, y, .. } = scratch;
+        let [x_r, x_k, x_v] = self.shares.each_ref().map(|share| shifted.mix(share));
         backend.linear(&mut [
             Linear::store(&self.weights.receptance, x_r, r).then(Activation::Sigmoid),
             Linear::store(&self.weights.key, x_k, k),
@@ -47,6 +47,6 @@ impl<B: Backend> Block<B> for TimeMix<B> {
         ]);
         let op = Wkv4 { layer: self.intake.layer, key: k, value: v, decay: &self.decay, bonus: &self.bonus };
         backend.wkv4(step.segments, op, y);
-        backend.linear(&mut [Linear::add(&self.weights.output, Input::Product(r, y), &mut scratch.x)]);
+        backend.linear(&mut [Linear::add(&self.weights.output, Input::Product(r, y), x)]);
     }
 }

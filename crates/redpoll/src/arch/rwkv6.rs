@@ -105,16 +105,13 @@ fn numbered<T>([a, b, c, d, e]: &mut [T; 5]) -> [(usize, &mut T); 5] {
 impl<B: Backend> Block<B> for TimeMix<B> {
     fn run(&self, backend: &mut B, step: &mut Step<'_, '_, B>, scratch: &mut Scratch<B>) {
         self.intake.run(backend, step.segments, scratch);
-        let [r, k, v, g, w, y, rest @ ..] = &mut scratch.buffers;
-        let (x, [hidden, offsets]) = (&scratch.shifted, rest.as_chunks_mut().0) else {
-            unreachable!("ten are left")
-        };
+        let Scratch { x, shifted, q: r, k, v, g, w, y, low_rank, shares: offsets, .. } = scratch;
         if let Some(dynamic) = &self.dynamic {
-            dynamic.offsets(backend, x.mix(&dynamic.shares[0]), hidden, offsets);
+            dynamic.offsets(backend, shifted.mix(&dynamic.shares[0]), low_rank, offsets);
         }
         let [offset_w, offset_k, offset_v, offset_r, offset_g] =
             offsets.each_ref().map(|offset| self.dynamic.is_some().then_some(offset));
-        let mix = |share, offset| Input::Mix { x, share, offset };
+        let mix = |share, offset| Input::Mix { x: &*shifted, share, offset };
         let [share_k, share_v, share_r] = &self.shares;
 
         let receptance = Linear::store(&self.weights.receptance, mix(share_r, offset_r), r);
@@ -126,9 +123,10 @@ impl<B: Backend> Block<B> for TimeMix<B> {
             .map(|(share, gate)| Linear::store(gate, mix(share, offset_g), g).then(Activation::Silu));
         let decay = match (gate, &self.dynamic) {
             (Some(gate), Some(Dynamic { shares: [_, share_w], decay, .. })) => {
-                let hidden = Linear::store(&decay.down, mix(share_w, offset_w), y).then(Activation::Tanh);
+                let [low_w, ..] = low_rank;
+                let hidden = Linear::store(&decay.down, mix(share_w, offset_w), low_w).then(Activation::Tanh);
                 backend.linear(&mut [receptance, key, value, gate, hidden]);
-                backend.linear(&mut [Linear::store(&decay.up, Input::Plain(y), w)
+                backend.linear(&mut [Linear::store(&decay.up, Input::Plain(low_w), w)
                     .bias(&self.decay)
                     .then(Activation::Decay6)]);
                 Decay::PerToken(&*w)
@@ -146,6 +144,6 @@ impl<B: Backend> Block<B> for TimeMix<B> {
         let (layer, bonus, norm) = (self.intake.layer, &self.bonus, &self.head_norm);
         backend.wkv6(step.segments, Wkv6 { layer, receptance: r, key: k, value: v, decay, bonus, norm }, y);
         let gated = if self.gate.is_some() { Input::Product(y, g) } else { Input::Plain(y) };
-        backend.linear(&mut [Linear::add(&self.weights.output, gated, &mut scratch.x)]);
+        backend.linear(&mut [Linear::add(&self.weights.output, gated, x)]);
     }
 }

@@ -19,9 +19,9 @@ pub(super) struct TimeMix<B: Backend> {
     /// How much of the first layer's values to take; the first layer has none.
     first_share: Option<Biased<B>>,
     gate: LowRank<B>,
-    removal: B::Vector,
-    replacement: B::Vector,
-    bonus: B::Vector,
+    k_k: B::Vector,
+    k_a: B::Vector,
+    r_k: B::Vector,
     head_norm: Norm<B>,
 }
 
@@ -62,9 +62,9 @@ impl<B: Backend> TimeMix<B> {
             rate: Biased::load(loader, "a", width)?,
             first_share: (intake.layer > 0).then(|| Biased::load(loader, "v", width)).transpose()?,
             gate: LowRank::load(loader, "g", width, width)?,
-            removal: loader.vector("k_k", width)?,
-            replacement: loader.vector("k_a", width)?,
-            bonus: loader.vector("r_k", width)?,
+            k_k: loader.vector("k_k", width)?,
+            k_a: loader.vector("k_a", width)?,
+            r_k: loader.vector("r_k", width)?,
             head_norm: loader.layer_norm("ln_x", width, config.group_norm_eps)?,
             intake,
         })
@@ -74,11 +74,13 @@ impl<B: Backend> TimeMix<B> {
 impl<B: Backend> Block<B> for TimeMix<B> {
     fn run(&self, backend: &mut B, step: &mut Step<'_, '_, B>, scratch: &mut Scratch<B>) {
         self.intake.run(backend, step.segments, scratch);
-        let [r, w, k, later_v, a, g, share, y, low_w, low_a, low_g, low_v, ..] = &mut scratch.buffers;
-        let [x_r, x_w, x_k, x_v, x_a, x_g] = self.shares.each_ref().map(|share| scratch.shifted.mix(share));
+        let Scratch { x, v_first, shifted, q: r, w, k, v, a, g, y, low_rank, shares: [share, ..], .. } =
+            scratch;
+        let [low_w, low_a, low_g, low_v, _] = low_rank;
+        let [x_r, x_w, x_k, x_v, x_a, x_g] = self.shares.each_ref().map(|share| shifted.mix(share));
         let (v, first_v) = match self.first_share {
-            None => (&mut scratch.first_value, None),
-            Some(_) => (later_v, Some(&scratch.first_value)),
+            None => (v_first, None),
+            Some(_) => (v, Some(&*v_first)),
         };
 
         // The first layer names `rate` in the place of `first_share`, and leaves that projection out.
@@ -109,12 +111,12 @@ impl<B: Backend> Block<B> for TimeMix<B> {
             value: v,
             rate: a,
             first_value: first_v.map(|first| [first, &*share]),
-            removal: &self.removal,
-            replacement: &self.replacement,
-            bonus: &self.bonus,
+            removal: &self.k_k,
+            replacement: &self.k_a,
+            bonus: &self.r_k,
             norm: &self.head_norm,
         };
         backend.wkv7(step.segments, op, y);
-        backend.linear(&mut [Linear::add(&self.weights.output, Input::Product(y, g), &mut scratch.x)]);
+        backend.linear(&mut [Linear::add(&self.weights.output, Input::Product(y, g), x)]);
     }
 }

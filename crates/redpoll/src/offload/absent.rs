@@ -1,13 +1,13 @@
 //! The GPU's types in a build without one. No device ever opens, so none of them has a value.
 
-use std::{convert::Infallible, ops::Range};
+use std::convert::Infallible;
 
-use redpoll_core::backend::StateShape;
+use redpoll_core::backend::SlotShape;
 use redpoll_cpu::{Cpu, State as Memory};
 
-use super::Upload;
+use super::{Share, Upload};
 use crate::{
-    Result, State,
+    Result,
     arch::{Ledger, Loaded, Scratch},
 };
 
@@ -22,7 +22,7 @@ impl Device {
         Ok(None)
     }
 
-    pub fn new(device: Device, _: StateShape, _: usize) -> Self {
+    pub fn new(device: Device, _: &[SlotShape]) -> Self {
         device
     }
 
@@ -54,7 +54,11 @@ impl Device {
         match self.0 {}
     }
 
-    pub fn export_flat<'a>(&self, _: &'a mut [f32]) -> Result<&'a mut [f32]> {
+    pub fn export_flat(&self, _: &mut [f32]) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub fn truncate(&mut self, _: usize) {
         match self.0 {}
     }
 
@@ -68,13 +72,13 @@ impl Session {
         match weights.0 {}
     }
 
-    pub fn begin<'a>(&mut self, _: impl Iterator<Item = (&'a mut State, Range<usize>)>) -> Result<()> {
+    pub fn begin<'a>(&mut self, _: impl Iterator<Item = Share<'a>>) -> Result<()> {
         match self.0 {}
     }
 
     pub fn run_layers<'a>(
         &mut self,
-        _: impl Iterator<Item = (&'a mut State, Range<usize>)>,
+        _: impl Iterator<Item = Share<'a>>,
         _: &[u32],
         _: &Scratch<Cpu>,
     ) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use redpoll_core::backend::{CacheShape, StateShape};
+use redpoll_core::backend::{PagedShape, SlotShape};
 use redpoll_cpu::State as Memory;
 use redpoll_gpu::{Device, State};
 
@@ -12,62 +12,68 @@ use crate::Result;
 /// Keys and values cross between devices in pieces of about this size.
 const PIECE_BYTES: usize = 16 << 20;
 
-/// A state's layers from `first_layer` on. While it exists, those layers are out of date in the
+/// A state's slots from `first_layer` on. While it exists, those slots are out of date in the
 /// state's own memory. Clones share it until one of them advances.
 #[derive(Clone)]
 pub(crate) struct Resident {
     memory: Arc<State>,
     device: Device,
-    shape: StateShape,
+    shapes: Arc<[SlotShape]>,
     first_layer: usize,
     /// The tokens that it came with, whose keys and values the state's own memory still has.
     uploaded: usize,
 }
 
 impl Resident {
-    /// Copies the layers of `host` that `weights` has.
+    /// Copies the slots of `host` whose layers `weights` has.
     pub fn upload(weights: &Offloaded, host: &Memory, position: usize) -> Result<Self> {
-        let Offloaded { ref device, first_layer, state_shape: shape, .. } = *weights;
-        let mut memory = State::new(device, shape, first_layer)?;
-        match host {
-            Memory::Recurrent(recurrent) => {
-                let mut flat = vec![0.0; weights.layers.len() * recurrent.shape().flat_layer_len()];
-                recurrent.export(first_layer, &mut flat, None);
-                memory.import_flat(&flat)?;
-            }
-            Memory::Cache(cache) => in_pieces(cache.shape(), first_layer, 0..position, |first, bytes| {
-                cache.export(first_layer, first, bytes);
-                Ok(memory.import_tokens(first, bytes)?)
-            })?,
+        let Offloaded { device, first_layer, state_shape: shapes, .. } = weights;
+        let mut memory = State::new(device, shapes, *first_layer)?;
+        let layers = *first_layer..shapes.len();
+        let mut flat = vec![0.0; host.flat_len(layers.clone())];
+        host.export_flat(layers.clone(), &mut flat, None);
+        memory.import_flat(&flat)?;
+        for layer in layers {
+            let SlotShape::Paged(shape) = shapes[layer] else { continue };
+            in_pieces(shape, shape.first_needed(position)..position, |first, bytes| {
+                host.export_tokens(&[layer], first, bytes);
+                Ok(memory.import_tokens(layer, first, bytes)?)
+            })?;
         }
-        Ok(Self { memory: Arc::new(memory), device: device.clone(), shape, first_layer, uploaded: position })
+        Ok(Self {
+            memory: Arc::new(memory),
+            device: device.clone(),
+            shapes: shapes.clone(),
+            first_layer: *first_layer,
+            uploaded: position,
+        })
     }
 
     /// Brings `host` up to date.
     pub fn download(&self, host: &mut Memory, position: usize) -> Result<()> {
-        match host {
-            Memory::Recurrent(recurrent) => {
-                let shape = recurrent.shape();
-                let mut flat = vec![0.0; (shape.layers - self.first_layer) * shape.flat_layer_len()];
-                self.memory.export_flat(&mut flat)?;
-                recurrent.import(self.first_layer, &flat, None);
-                Ok(())
-            }
-            Memory::Cache(cache) => {
-                in_pieces(cache.shape(), self.first_layer, self.uploaded..position, |first, bytes| {
-                    self.memory.export_tokens(first, bytes)?;
-                    Ok(cache.import(self.first_layer, first, bytes)?)
-                })
-            }
+        let layers = self.first_layer..self.shapes.len();
+        let mut flat = vec![0.0; host.flat_len(layers.clone())];
+        self.memory.export_flat(&mut flat)?;
+        host.import_flat(layers.clone(), &flat, None)?;
+        host.skip_to(position);
+        for layer in layers {
+            let SlotShape::Paged(shape) = self.shapes[layer] else { continue };
+            in_pieces(shape, self.uploaded.max(shape.first_needed(position))..position, |first, bytes| {
+                self.memory.export_tokens(layer, first, bytes)?;
+                Ok(host.import_tokens(&[layer], first, bytes)?)
+            })?;
         }
+        Ok(())
     }
 
-    /// Writes its layers of a whole flat RWKV state, and returns the floats of the others.
-    pub fn export_flat<'a>(&self, flat: &'a mut [f32]) -> Result<&'a mut [f32]> {
-        let StateShape::Recurrent(shape) = self.shape else { return Ok(flat) };
-        let (others, own) = flat.split_at_mut(self.first_layer * shape.flat_layer_len());
-        self.memory.export_flat(own)?;
-        Ok(others)
+    /// Writes the flat form of its fixed slots.
+    pub fn export_flat(&self, flat: &mut [f32]) -> Result<()> {
+        Ok(self.memory.export_flat(flat)?)
+    }
+
+    /// Notes that the state has gone back to `len` tokens. The next step writes over the rest.
+    pub fn truncate(&mut self, len: usize) {
+        self.uploaded = self.uploaded.min(len);
     }
 
     /// Whether it is the layers that `weights` advances, on their device.
@@ -86,15 +92,14 @@ impl Resident {
 
 /// Calls `copy` with the first position of each piece of `positions`, and room for its tokens.
 fn in_pieces(
-    shape: CacheShape,
-    first_layer: usize,
+    shape: PagedShape,
     positions: Range<usize>,
     mut copy: impl FnMut(usize, &mut [u8]) -> Result<()>,
 ) -> Result<()> {
-    let token_bytes = CacheShape { layers: shape.layers - first_layer, ..shape }.token_bytes();
-    let (most, mut bytes) = (PIECE_BYTES.div_ceil(token_bytes), Vec::new());
+    let most = PIECE_BYTES.div_ceil(shape.token_bytes());
+    let mut bytes = Vec::new();
     positions.clone().step_by(most).try_for_each(|first| {
-        bytes.resize(most.min(positions.end - first) * token_bytes, 0);
+        bytes.resize(most.min(positions.end - first) * shape.token_bytes(), 0);
         copy(first, &mut bytes)
     })
 }

@@ -1,6 +1,6 @@
 //! A runner's work on a GPU.
 
-use std::{mem, ops::Range};
+use std::mem;
 
 use redpoll_core::{
     backend::{Backend, Segment},
@@ -9,8 +9,8 @@ use redpoll_core::{
 use redpoll_cpu::Cpu;
 use redpoll_gpu::Gpu;
 
-use super::Offloaded;
-use crate::{Result, State, arch::Scratch};
+use super::{Offloaded, Share};
+use crate::{Result, arch::Scratch};
 
 /// The GPU's half of a runner.
 pub(crate) struct Session {
@@ -32,7 +32,7 @@ impl Session {
     }
 
     /// Makes room in the states, which are on the device, for their rows of a step.
-    pub fn begin<'a>(&mut self, states: impl Iterator<Item = (&'a mut State, Range<usize>)>) -> Result<()> {
+    pub fn begin<'a>(&mut self, states: impl Iterator<Item = Share<'a>>) -> Result<()> {
         let mut batch = self.batch(states)?;
         self.gpu.begin(&mut batch)?;
         self.segments = recycle(batch);
@@ -42,7 +42,7 @@ impl Session {
     /// Records the rest of the step that the CPU has taken as far as `from`.
     pub fn run_layers<'a>(
         &mut self,
-        states: impl Iterator<Item = (&'a mut State, Range<usize>)>,
+        states: impl Iterator<Item = Share<'a>>,
         tokens: &[u32],
         from: &Scratch<Cpu>,
     ) -> Result<()> {
@@ -55,14 +55,11 @@ impl Session {
         Ok(())
     }
 
-    fn batch<'a>(
-        &mut self,
-        states: impl Iterator<Item = (&'a mut State, Range<usize>)>,
-    ) -> Result<Vec<Segment<'a, Gpu>>> {
+    fn batch<'a>(&mut self, states: impl Iterator<Item = Share<'a>>) -> Result<Vec<Segment<'a, Gpu>>> {
         let mut batch = recycle(mem::take(&mut self.segments));
-        for (State { resident, position, .. }, rows) in states {
+        for (resident, position, rows) in states {
             let state = resident.as_mut().expect("the runner has placed its states").own()?;
-            batch.push(Segment { state, position: *position, rows });
+            batch.push(Segment { state, position, rows });
         }
         Ok(batch)
     }

@@ -1,23 +1,19 @@
 //! The weights on a GPU.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use redpoll_core::backend::{BackendError, CacheShape, StateShape};
-use redpoll_formats::Architecture;
+use redpoll_core::backend::{BackendError, SlotShape};
+use redpoll_cpu::State as Memory;
 use redpoll_gpu::{Device, Gpu};
 
 use super::Upload;
 use crate::{
     Result,
-    arch::{Head, Layer, Ledger, LoadError, Loaded, Loader},
-    runner::{HEAD_ROWS, STEP_ROWS},
+    arch::{HEAD_ROWS, Head, Layer, Ledger, LoadError, Loaded, Loader, STEP_ROWS},
 };
 
 /// A layer counts as fitting if there is also room for one sequence of this many tokens.
 const RESERVED_TOKENS: usize = 2048;
-/// Room for each token's activations, in widths of the model. They take about 30, and twice that while
-/// their buffer moves to a larger one.
-const SCRATCH_WIDTHS: usize = 80;
 
 /// A model's last layers, and perhaps its head. Clones share them.
 #[derive(Clone)]
@@ -26,13 +22,19 @@ pub(crate) struct Offloaded {
     pub(super) first_layer: usize,
     pub(super) layers: Vec<Arc<Layer<Gpu>>>,
     pub(super) head: Option<Arc<Head<Gpu>>>,
-    pub(super) state_shape: StateShape,
+    pub(super) state_shape: Arc<[SlotShape]>,
 }
 
 impl Offloaded {
-    /// None yet of a model's `layers`.
-    pub fn new(device: Device, state_shape: StateShape, layers: usize) -> Self {
-        Self { device, first_layer: layers, layers: Vec::new(), head: None, state_shape }
+    /// None yet of the layers that have these slots.
+    pub fn new(device: Device, state_shape: &[SlotShape]) -> Self {
+        Self {
+            device,
+            first_layer: state_shape.len(),
+            layers: Vec::new(),
+            head: None,
+            state_shape: state_shape.into(),
+        }
     }
 
     pub fn device(&self) -> &Device {
@@ -71,31 +73,26 @@ impl Offloaded {
 
     /// Goes from the last layer back, and meanwhile holds the memory that running will need. So if
     /// memory runs out, the layers so far are a number that works.
-    fn add(&mut self, Upload { architecture, layers, head }: Upload<'_>, ledger: &mut Ledger) -> Loaded<()> {
-        let (width, vocab, context) = match architecture {
-            Architecture::Rwkv(config) => (config.width, config.vocab, 0),
-            other => (other.width(), other.vocab(), other.context().unwrap_or(0)),
-        };
-        let layer_state_bytes = match self.state_shape {
-            StateShape::Recurrent(shape) => 4 * shape.flat_layer_len(),
-            StateShape::Cache(shape) => {
-                CacheShape { layers: 1, ..shape }.token_bytes() * context.min(RESERVED_TOKENS)
-            }
-        };
-        let scratch_bytes = 4 * STEP_ROWS * SCRATCH_WIDTHS * width;
-        let mut reserved = vec![self.device.reserve(scratch_bytes + self.layers.len() * layer_state_bytes)?];
+    fn add(&mut self, upload: Upload<'_>, ledger: &mut Ledger) -> Loaded<()> {
+        let Upload { blueprint, scratch, layers, head } = upload;
+        let tokens = blueprint.context.unwrap_or(0).min(RESERVED_TOKENS);
+        let shapes = self.state_shape.clone();
+        let state_bytes = |layers: Range<usize>| Memory::most_bytes(&shapes[layers], tokens, STEP_ROWS);
+        // Activations take twice their size while their buffer moves to a larger one.
+        let scratch_bytes = 2 * scratch.bytes(STEP_ROWS, 0);
+        let mut reserved =
+            vec![self.device.reserve(scratch_bytes + state_bytes(self.first_layer..shapes.len()))?];
         let mut gpu = Gpu::new(&self.device);
         for tensors in layers.into_iter().rev() {
-            reserved.push(self.device.reserve(layer_state_bytes)?);
+            reserved.push(self.device.reserve(state_bytes(self.first_layer - 1..self.first_layer))?);
             let layer =
-                Layer::load(&mut Loader::new(&mut gpu, tensors, ledger), architecture, self.first_layer - 1)?;
+                Layer::load(&mut Loader::new(&mut gpu, tensors, ledger), blueprint, self.first_layer - 1)?;
             self.layers.insert(0, Arc::new(layer));
             self.first_layer -= 1;
         }
         if let Some(tensors) = head {
-            reserved.push(self.device.reserve(4 * HEAD_ROWS * vocab)?);
-            self.head =
-                Some(Arc::new(Head::load(&mut Loader::new(&mut gpu, tensors, ledger), architecture)?));
+            reserved.push(self.device.reserve(4 * HEAD_ROWS * blueprint.vocab)?);
+            self.head = Some(Arc::new(Head::load(&mut Loader::new(&mut gpu, tensors, ledger), blueprint)?));
         }
         Ok(gpu.finish()?)
     }

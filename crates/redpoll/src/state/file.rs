@@ -1,28 +1,28 @@
-//! The state file. `docs/state.md` defines it, and every later release must read version 1.
+//! The state file. `docs/state.md` defines it, and every later release must read versions 1 and 2.
 //!
 //! A checksum of everything so far follows the head and each block. So damage is told from a state
-//! of another model, and a Llama's first tokens can be trusted without reading the rest.
+//! of another model, and the first tokens' keys and values can be trusted without reading the rest.
 
 use std::{
+    collections::TryReserveError,
     fmt::Display,
     fs::{self, File},
     io::{self, BufReader, BufWriter, Read, Write},
     path::Path,
 };
 
-use redpoll_core::backend::{CacheShape, StateShape};
-use redpoll_cpu::State as Memory;
+use redpoll_core::backend::{BackendError, FixedShape, PAGE_TOKENS, PagedShape, SlotShape};
 use twox_hash::XxHash3_128;
 
 use super::State;
 use crate::{Error, ErrorKind, Model, Result};
 
 const MAGIC: [u8; 8] = *b"RPLSTATE";
-const VERSION: u32 = 1;
+const LAST_VERSION: u32 = 2;
 const HEADER_BYTES: u64 = 48;
 const CHECKSUM_BYTES: u64 = 16;
-/// A Llama's tokens in one block. RWKV's state is a single block.
-const BLOCK_TOKENS: usize = 64;
+/// The format has a block for every 64 tokens.
+const _: () = assert!(PAGE_TOKENS == 64);
 
 impl State {
     /// Writes the state to a file, which appears whole or not at all.
@@ -75,24 +75,71 @@ fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Resul
     Ok(())
 }
 
-/// The header's number for what the blocks hold.
-fn kind_of(model: &Model) -> u32 {
-    match model.0.network.state_shape {
-        StateShape::Recurrent(_) => 0,
-        StateShape::Cache(CacheShape { exact: false, .. }) => 1,
-        StateShape::Cache(CacheShape { exact: true, .. }) => 2,
+/// What a file holds of a state with these slots that has read `position` tokens.
+#[derive(Clone, Copy)]
+struct Contents<'a> {
+    slots: &'a [SlotShape],
+    position: usize,
+}
+
+impl<'a> Contents<'a> {
+    fn of(model: &'a Model, position: usize) -> Self {
+        Self { slots: &model.0.network.state_shape, position }
+    }
+
+    fn fixed(self) -> impl Iterator<Item = (usize, FixedShape)> {
+        self.slots.iter().enumerate().filter_map(|(layer, slot)| Some((layer, slot.fixed()?)))
+    }
+
+    fn paged(self) -> impl Iterator<Item = (usize, PagedShape)> {
+        self.slots.iter().enumerate().filter_map(|(layer, slot)| Some((layer, slot.paged()?)))
+    }
+
+    fn has_fixed(self) -> bool {
+        self.fixed().next().is_some()
+    }
+
+    /// The earliest version that can express them.
+    fn version(self) -> u32 {
+        let needs_2 = self.paged().any(|(_, shape)| self.has_fixed() || shape.window.is_some());
+        if needs_2 { 2 } else { 1 }
+    }
+
+    /// The header's number for the precision of keys and values.
+    fn kind(self) -> u32 {
+        self.paged().next().map_or(0, |(_, shape)| if shape.exact { 2 } else { 1 })
+    }
+
+    /// The first token that any paged slot keeps.
+    fn first_token(self) -> usize {
+        self.paged().map(|(_, shape)| shape.first_needed(self.position)).min().unwrap_or(self.position)
+    }
+
+    /// The layers that keep the block of tokens from `first` on, and its bytes.
+    fn block(self, first: usize) -> (Vec<usize>, usize) {
+        let kept = || self.paged().filter(|(_, shape)| shape.first_needed(self.position) <= first);
+        let token_bytes: usize = kept().map(|(_, shape)| shape.token_bytes()).sum();
+        (kept().map(|(layer, _)| layer).collect(), PAGE_TOKENS.min(self.position - first) * token_bytes)
     }
 }
 
 /// The length of the file of a state at `position` with `extra` bytes.
 pub(super) fn file_bytes(model: &Model, position: usize, extra: usize) -> u128 {
-    let (memory, blocks) = match model.0.network.state_shape {
-        StateShape::Recurrent(shape) => (shape.flat_len() as u128 * 4, 1),
-        StateShape::Cache(shape) => {
-            (position as u128 * shape.token_bytes() as u128, position.div_ceil(BLOCK_TOKENS) as u128)
-        }
-    };
-    u128::from(HEADER_BYTES) + extra as u128 + memory + (1 + blocks) * u128::from(CHECKSUM_BYTES)
+    let contents = Contents::of(model, position);
+    let fixed: u128 = contents.fixed().map(|(_, shape)| 4 * shape.flat_len() as u128).sum();
+    let kept =
+        |shape: PagedShape| (position - shape.first_needed(position)) as u128 * shape.token_bytes() as u128;
+    let paged: u128 = contents.paged().map(|(_, shape)| kept(shape)).sum();
+    let blocks =
+        1 + usize::from(contents.has_fixed()) + (position - contents.first_token()).div_ceil(PAGE_TOKENS);
+    u128::from(HEADER_BYTES) + extra as u128 + fixed + paged + blocks as u128 * u128::from(CHECKSUM_BYTES)
+}
+
+/// Gives `values` a length, or fails where `resize` would abort.
+fn try_resize<T: Copy + Default>(values: &mut Vec<T>, len: usize) -> Result<(), TryReserveError> {
+    values.try_reserve_exact(len.saturating_sub(values.len()))?;
+    values.resize(len, T::default());
+    Ok(())
 }
 
 /// A stream, and the hash of all that has passed through it.
@@ -115,28 +162,32 @@ impl<W: Write> Hashed<W> {
 
 /// Writes the whole file of a state that has nothing on a GPU.
 pub(super) fn write(state: &State, extra: &[u8], out: impl Write) -> io::Result<()> {
+    let contents = Contents::of(&state.model, state.position);
     let mut out = Hashed { stream: BufWriter::new(out), hash: XxHash3_128::new() };
     out.put(&MAGIC)?;
-    out.put(&VERSION.to_le_bytes())?;
-    out.put(&kind_of(&state.model).to_le_bytes())?;
+    out.put(&contents.version().to_le_bytes())?;
+    out.put(&contents.kind().to_le_bytes())?;
     out.put(&state.model.0.network.fingerprint.to_le_bytes())?;
     out.put(&(state.position as u64).to_le_bytes())?;
     out.put(&(extra.len() as u64).to_le_bytes())?;
     out.put_block(extra)?;
-    match &state.memory {
-        Memory::Recurrent(recurrent) => {
-            let mut flat = vec![0.0; recurrent.shape().flat_len()];
-            recurrent.export(0, &mut flat, None);
-            out.put_block(flat.into_iter().map(f32::to_le_bytes).collect::<Vec<_>>().as_flattened())?;
-        }
-        Memory::Cache(cache) => {
-            let mut block = Vec::new();
-            for first in (0..state.position).step_by(BLOCK_TOKENS) {
-                block.resize(BLOCK_TOKENS.min(state.position - first) * cache.token_bytes(), 0);
-                cache.export(0, first, &mut block);
-                out.put_block(&block)?;
-            }
-        }
+    let mut flat = Vec::new();
+    let mut block = Vec::new();
+    for (layer, shape) in contents.fixed() {
+        try_resize(&mut flat, shape.flat_len())?;
+        try_resize(&mut block, 4 * flat.len())?;
+        state.memory.export_flat(layer..layer + 1, &mut flat, None);
+        block.as_chunks_mut().0.iter_mut().zip(&flat).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
+        out.put(&block)?;
+    }
+    if contents.has_fixed() {
+        out.put_block(&[])?;
+    }
+    for first in (contents.first_token()..state.position).step_by(PAGE_TOKENS) {
+        let (layers, len) = contents.block(first);
+        try_resize(&mut block, len)?;
+        state.memory.export_tokens(&layers, first, &mut block);
+        out.put_block(&block)?;
     }
     out.stream.flush()
 }
@@ -171,9 +222,10 @@ impl<'a> StateFile<'a> {
             return Err(about(self.path, ErrorKind::BadFile, "is not a saved Redpoll state"));
         }
         let version = u32::from_le_bytes(self.field()?);
-        if version != VERSION {
-            let what =
-                format!("is a saved state of version {version}, and this release reads version {VERSION}");
+        if !(1..=LAST_VERSION).contains(&version) {
+            let what = format!(
+                "is a saved state of version {version}, and this release reads up to version {LAST_VERSION}"
+            );
             return Err(about(self.path, ErrorKind::Unsupported, what));
         }
         let (kind, fingerprint) = (u32::from_le_bytes(self.field()?), u128::from_le_bytes(self.field()?));
@@ -183,6 +235,9 @@ impl<'a> StateFile<'a> {
         self.block(&mut extra, extra_len.ok_or_else(|| self.damaged("it is cut short"))?)?;
 
         self.check_fit(kind, fingerprint, position)?;
+        if version != Contents::of(self.model, 0).version() {
+            return Err(self.damaged("it holds another kind of state"));
+        }
         // Half of the range stays free, so that reading on cannot overflow the position.
         self.position =
             isize::try_from(position).map_err(|_| self.damaged("its position is impossible"))? as usize;
@@ -200,7 +255,7 @@ impl<'a> StateFile<'a> {
                 "was saved with another model: the weights, quantization, LoRAs and tuned state must be the same",
             );
         }
-        match (kind, kind_of(self.model)) {
+        match (kind, Contents::of(self.model, 0).kind()) {
             (1, 2) => return misfit("holds keys and values in f16, but the model has the exact (f32) cache"),
             (2, 1) => return misfit("holds keys and values in f32: load the model with the exact cache"),
             (saved, ours) if saved != ours => return Err(self.damaged("it holds another kind of state")),
@@ -220,21 +275,28 @@ impl<'a> StateFile<'a> {
         self.position
     }
 
-    /// The state after its first `len` tokens, which for RWKV must be all of them.
+    /// The state after its first `len` tokens, which must be all of them unless the model [rewinds](Model::rewinds).
     pub fn read(mut self, len: usize) -> Result<State> {
-        let (mut memory, mut block) = (Memory::new(self.model.0.network.state_shape)?, Vec::new());
-        match &mut memory {
-            Memory::Recurrent(recurrent) => {
-                self.block(&mut block, recurrent.shape().flat_len() * 4)?;
-                let flat: Vec<f32> = block.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
-                recurrent.import(0, &flat, None);
-            }
-            Memory::Cache(cache) => {
-                for first in (0..len).step_by(BLOCK_TOKENS) {
-                    self.block(&mut block, BLOCK_TOKENS.min(self.position - first) * cache.token_bytes())?;
-                    cache.import(0, first, &block)?;
-                }
-            }
+        let contents = Contents::of(self.model, self.position);
+        let mut memory = self.model.0.network.blank.clone();
+        let mut flat = Vec::new();
+        let mut block = Vec::new();
+        for (layer, shape) in contents.fixed() {
+            try_resize(&mut flat, shape.flat_len()).map_err(|_| self.no_memory(4 * shape.flat_len()))?;
+            self.next_bytes(&mut block, 4 * flat.len())?;
+            flat.iter_mut()
+                .zip(block.as_chunks().0)
+                .for_each(|(value, &bytes)| *value = f32::from_le_bytes(bytes));
+            memory.import_flat(layer..layer + 1, &flat, None)?;
+        }
+        if contents.has_fixed() {
+            self.block(&mut block, 0)?;
+        }
+        memory.skip_to(self.position);
+        for first in (contents.first_token()..len).step_by(PAGE_TOKENS) {
+            let (layers, bytes) = contents.block(first);
+            self.block(&mut block, bytes)?;
+            memory.import_tokens(&layers, first, &block)?;
         }
         let mut state = State::with(self.model, memory, self.position);
         state.truncate(len);
@@ -260,13 +322,19 @@ impl<'a> StateFile<'a> {
         Ok(bytes)
     }
 
+    fn no_memory(&self, len: usize) -> Error {
+        BackendError::out_of_memory(format!("{}: out of memory for {len} of its bytes", self.path.display()))
+            .into()
+    }
+
+    fn next_bytes(&mut self, bytes: &mut Vec<u8>, len: usize) -> Result<()> {
+        try_resize(bytes, len).map_err(|_| self.no_memory(len))?;
+        self.fill(bytes)
+    }
+
     /// Reads `len` bytes into `block`, and checks the checksum after them.
     fn block(&mut self, block: &mut Vec<u8>, len: usize) -> Result<()> {
-        block.try_reserve_exact(len.saturating_sub(block.len())).map_err(|_| {
-            about(self.path, ErrorKind::Device, format_args!("out of memory for {len} of its bytes"))
-        })?;
-        block.resize(len, 0);
-        self.fill(block)?;
+        self.next_bytes(block, len)?;
         if self.input.hash.finish_128() != u128::from_le_bytes(self.field()?) {
             return Err(self.damaged("a checksum is wrong"));
         }

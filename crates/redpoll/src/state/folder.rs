@@ -50,7 +50,7 @@ impl Folder {
         let (network, info, release) = (&model.0.network, model.info(), env!("CARGO_PKG_VERSION"));
         let kernels = (info.kernels, &info.gpu, info.gpu_layers);
         // The shape includes the cache's precision. Sines and cosines come from the system's library.
-        let facts = (network.fingerprint, network.state_shape, info.context, kernels, release, ARCH, OS);
+        let facts = (network.fingerprint, &network.state_shape, info.context, kernels, release, ARCH, OS);
         let folder = Self {
             model: model.clone(),
             path: std::path::absolute(path).map_err(unusable)?,

@@ -8,9 +8,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use redpoll_cpu::State as Memory;
-
-use super::{State, folder::Folder, rewinds, writer::Writer};
+use super::{State, folder::Folder, writer::Writer};
 use crate::{Model, Result};
 
 /// The least that may wait to be written to the folder. It is the memory budget if that is more,
@@ -98,7 +96,7 @@ impl Entry {
 
 /// How many of `wanted` need not be read by a state of `model` that has read `stored`.
 pub(super) fn served(model: &Model, stored: &[u32], wanted: &[u32]) -> usize {
-    if rewinds(model) {
+    if model.rewinds() {
         stored.iter().zip(wanted).take_while(|(stored, wanted)| stored == wanted).count()
     } else if wanted.starts_with(stored) {
         stored.len()
@@ -109,7 +107,7 @@ pub(super) fn served(model: &Model, stored: &[u32], wanted: &[u32]) -> usize {
 
 /// Whether an entry for `stored` makes one for `other` needless.
 pub(super) fn covers(model: &Model, stored: &[u32], other: &[u32]) -> bool {
-    if rewinds(model) { stored.starts_with(other) } else { stored == other }
+    if model.rewinds() { stored.starts_with(other) } else { stored == other }
 }
 
 impl PrefixCache {
@@ -172,11 +170,8 @@ impl PrefixCache {
             Err(_) => return,
         };
         // Sequences that were read side by side each have a copy of what they start with.
-        if let Memory::Cache(cache) = &mut state.memory
-            && let Some((len, nearest)) = self.best(&self.entries, origin, tokens)
-            && let Memory::Cache(nearest) = &nearest.state.memory
-        {
-            cache.share_prefix(nearest, len);
+        if let Some((len, nearest)) = self.best(&self.entries, origin, tokens) {
+            state.share_prefix(&nearest.state, len);
         }
         let entry = Arc::new(Entry { origin: origin.map(Arc::downgrade), tokens: tokens.into(), state });
         if fits {
@@ -247,24 +242,21 @@ struct Usage {
 impl Usage {
     fn add(&mut self, entry: &Entry) {
         self.bytes += entry.bytes();
-        let Memory::Cache(cache) = &entry.state.memory else { return };
-        for page in cache.page_ids() {
+        for (page, bytes) in entry.state.pages() {
             if *self.holders.entry(page).and_modify(|holders| *holders += 1).or_insert(1) > 1 {
-                self.bytes -= cache.page_bytes() as u64;
+                self.bytes -= bytes as u64;
             }
         }
     }
 
     fn remove(&mut self, entry: &Entry) {
-        if let Memory::Cache(cache) = &entry.state.memory {
-            for page in cache.page_ids() {
-                match self.holders.entry(page) {
-                    hash_map::Entry::Occupied(mut holders) if *holders.get() > 1 => {
-                        *holders.get_mut() -= 1;
-                        self.bytes += cache.page_bytes() as u64;
-                    }
-                    _ => drop(self.holders.remove(&page)),
+        for (page, bytes) in entry.state.pages() {
+            match self.holders.entry(page) {
+                hash_map::Entry::Occupied(mut holders) if *holders.get() > 1 => {
+                    *holders.get_mut() -= 1;
+                    self.bytes += bytes as u64;
                 }
+                _ => drop(self.holders.remove(&page)),
             }
         }
         self.bytes -= entry.bytes();

@@ -8,7 +8,7 @@ use redpoll::{
 };
 use redpoll_gpu::{Device, DeviceOptions};
 use redpoll_testkit::{
-    self as kit, LlamaSpec, Rng, RwkvSpec, Version, fixtures, mean_kl, relative_error, skip,
+    self as kit, LlamaSpec, Recorded, Rng, RwkvSpec, Version, fixtures, mean_kl, relative_error, skip,
 };
 use tempfile::TempDir;
 
@@ -318,4 +318,41 @@ fn a_request_that_finds_no_memory_fails_alone() {
         assert_same(results[&first].as_ref().unwrap(), &expected);
         assert!(results[&second].as_ref().unwrap_err().to_string().contains("out of memory"));
     }
+}
+
+#[test]
+fn every_kind_of_layer_agrees_with_the_cpu_as_its_state_moves() {
+    let Some(device) = device() else { return };
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("state");
+    let tokens = Rng::new(7).tokens(280, 48);
+    for name in ["smollm3", "gemma3", "lfm2", "qwen3.5"] {
+        let cpu =
+            Model::open(Recorded::named(name).folder(), &LoadOptions::default().exact_cache(true)).unwrap();
+        let [split, whole] = [2, ALL].map(|layers| on(&device, &cpu, layers));
+        assert_eq!(whole.info().gpu_layers, cpu.info().layers);
+        let [mut expected, mut state] = [(); 2].map(|()| cpu.new_state().unwrap());
+        // Windows move on by more than a page on each device.
+        for (model, part) in
+            [(&cpu, 0..70), (&whole, 70..150), (&whole, 150..230), (&split, 230..270), (&cpu, 270..275)]
+        {
+            assert_close(
+                &eval(&cpu, &mut expected, &tokens[part.clone()]),
+                &eval(model, &mut state, &tokens[part]),
+            );
+            state.save(&path).unwrap();
+            let wanted = eval(&cpu, &mut expected.clone(), &[1]);
+            assert_close(&wanted, &eval(model, &mut state.clone(), &[1]));
+            assert_close(&wanted, &eval(&cpu, &mut State::load(&cpu, &path).unwrap(), &[1]));
+        }
+    }
+}
+
+#[test]
+fn layers_with_experts_stay_on_the_cpu() {
+    let Some(device) = device() else { return };
+    let cpu = open(Recorded::named("qwen3-moe").folder());
+    let model = on(&device, &cpu, ALL);
+    assert!(model.info().gpu.is_none() && model.info().gpu_layers == 0 && !model.info().gpu_head);
+    assert_eq!(bits(run(&model, &[1, 2]).last()), bits(run(&cpu, &[1, 2]).last()));
 }

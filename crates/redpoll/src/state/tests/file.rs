@@ -2,16 +2,27 @@
 
 use std::fs;
 
-use redpoll_testkit::{Llama, RopeScaling, Tensor, Tensors, relative_error};
+use redpoll_testkit::{Llama, Recorded, RopeScaling, Tensor, Tensors, relative_error};
 use tempfile::tempdir;
 use twox_hash::XxHash3_128;
 
 use super::*;
 use crate::{DType, ErrorKind, Result};
 
-/// A version 1 file, from its description in `docs/state.md`.
 fn version_1(model: &Model, kind: u8, position: u64, extra: &[u8], blocks: &[&[u8]]) -> Vec<u8> {
-    let mut bytes = [&b"RPLSTATE"[..], &[1, 0, 0, 0, kind, 0, 0, 0]].concat();
+    of_version(1, model, kind, position, extra, blocks)
+}
+
+/// A file, from its description in `docs/state.md`.
+fn of_version(
+    version: u8,
+    model: &Model,
+    kind: u8,
+    position: u64,
+    extra: &[u8],
+    blocks: &[&[u8]],
+) -> Vec<u8> {
+    let mut bytes = [&b"RPLSTATE"[..], &[version, 0, 0, 0, kind, 0, 0, 0]].concat();
     bytes.extend(model.0.network.fingerprint.to_le_bytes());
     bytes.extend([position, extra.len() as u64].map(u64::to_le_bytes).as_flattened());
     for block in [&[extra], blocks].concat() {
@@ -114,6 +125,35 @@ fn version_1_holds_a_llama_token_by_token() {
         let mut values = vec![0.0; expected.len()];
         redpoll_core::blocks::dequantize(dtype, &blocks.concat(), &mut values);
         assert!(relative_error(&expected, &values) < tolerance);
+    }
+}
+
+#[test]
+fn version_2_holds_the_fixed_slots_and_then_what_each_window_needs() {
+    for name in ["lfm2", "gemma3", "mistral"] {
+        let model = Model::open(Recorded::named(name).folder(), &LoadOptions::default()).unwrap();
+        let state = after(&model, &Rng::new(1).tokens(200, 48));
+        let slots = &model.0.network.state_shape;
+        let mut flat = vec![0.0; state.memory.flat_len(0..slots.len())];
+        state.memory.export_flat(0..slots.len(), &mut flat, None);
+        let mut blocks: Vec<Vec<u8>> = vec![flat.iter().flat_map(|value| value.to_le_bytes()).collect()];
+        for (first, end) in [(0, 64), (64, 128), (128, 192), (192, 200)] {
+            let mut block = Vec::new();
+            for (position, layer) in
+                (first..end).flat_map(|at| (0..slots.len()).map(move |layer| (at, layer)))
+            {
+                // The next token is the 201st, and sees the last `window` of those.
+                let is_seen = |window: usize| first + 64 + window > 201;
+                if let Some(shape) = slots[layer].paged().filter(|shape| shape.window.is_none_or(is_seen)) {
+                    let mut token = vec![0; shape.token_bytes()];
+                    state.memory.export_tokens(&[layer], position, &mut token);
+                    block.extend(token);
+                }
+            }
+            blocks.push(block);
+        }
+        let blocks: Vec<_> = blocks.iter().map(Vec::as_slice).filter(|block| !block.is_empty()).collect();
+        assert!(saved(&state, &[]) == of_version(2, &model, 1, 200, &[], &blocks), "{name}");
     }
 }
 
