@@ -163,6 +163,7 @@ fn plain(activation: Activation, x: f64) -> f64 {
         Activation::Decay6 => (-x.exp()).exp(),
         // RWKV's own code has e^−½ to these six digits.
         Activation::Decay7 => (-0.606531 * sigmoid).exp(),
+        Activation::Gelu | Activation::GeluTanh => unreachable!("hybrids.rs has their references"),
     }
 }
 
