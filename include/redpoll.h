@@ -1,6 +1,6 @@
 /*
  * libredpoll_c: Redpoll's text-level interface, for C99, C++ and any language that can call C.
- * docs/c.md has examples, and lists the options and the fields of every JSON object.
+ * docs/c.md has examples and the fields of every JSON object, and docs/options.md lists the options.
  *
  * Errors    A function that can fail returns a redpoll_error, which the caller frees, or NULL on
  *           success. Its last argument gets a new object, which the caller frees, or NULL on failure.
@@ -61,7 +61,8 @@ enum {
     REDPOLL_ERROR_CONTEXT_FULL = 6,     /* A text is longer than the model's context. */
     REDPOLL_ERROR_DEVICE = 7,           /* The device has too little memory, or has failed. */
     REDPOLL_ERROR_DOWNLOAD = 8,         /* A model cannot be fetched from the hub. */
-    REDPOLL_ERROR_CANCELLED = 9         /* The caller stopped work that has no partial result. */
+    REDPOLL_ERROR_CANCELLED = 9,        /* The caller stopped work that has no partial result. */
+    REDPOLL_ERROR_OUT_OF_MEMORY = 10    /* The work does not fit in the memory budget. */
 };
 
 REDPOLL_API int32_t redpoll_error_code(const redpoll_error *error);
@@ -132,10 +133,12 @@ REDPOLL_API redpoll_error *redpoll_embed(const redpoll_model *model, const char 
 
 /* Later releases may add events. Free the data of one that you do not know, and poll again. */
 enum {
-    REDPOLL_EVENT_PENDING = 0,   /* Nothing yet, and the data is NULL. */
-    REDPOLL_EVENT_TEXT = 1,      /* Whole characters of the answer. */
-    REDPOLL_EVENT_REASONING = 2, /* Whole characters of the reasoning before it. */
-    REDPOLL_EVENT_END = 3        /* The completion as JSON, or all of redpoll_embed's vectors as floats. */
+    REDPOLL_EVENT_PENDING = 0,       /* Nothing yet, and the data is NULL. */
+    REDPOLL_EVENT_TEXT = 1,          /* Whole characters of the answer. */
+    REDPOLL_EVENT_REASONING = 2,     /* Whole characters of the reasoning before it. */
+    REDPOLL_EVENT_END = 3,           /* The completion as JSON, or all the vectors or scores as floats. */
+    REDPOLL_EVENT_TOOL_CALL = 4,     /* A call has begun: JSON with its "index", "id" and "name". */
+    REDPOLL_EVENT_TOOL_ARGUMENTS = 5 /* Whole characters of that call's arguments. */
 };
 
 /* Gives the next event. If none is queued, it runs one step of the model or waits for another thread's.
@@ -144,7 +147,7 @@ enum {
 REDPOLL_API redpoll_error *redpoll_stream_poll(redpoll_stream *stream, int32_t *event, redpoll_buffer **data);
 
 /* Ends the stream at its next step, and returns at once. Polling then gives what was generated, with the
- * finish reason "cancelled", or REDPOLL_ERROR_CANCELLED for vectors. */
+ * finish reason "cancelled", or REDPOLL_ERROR_CANCELLED for vectors and scores. */
 REDPOLL_API void redpoll_stream_cancel(redpoll_stream *stream);
 
 /* Also cancels a stream that has not ended. */

@@ -13,6 +13,8 @@ type Message struct {
 	// Role is "system", "user", "assistant" or "tool".
 	Role    string `json:"role"`
 	Content string `json:"content"`
+	// Reasoning is what an assistant thought first, for a chat template that shows it.
+	Reasoning string `json:"reasoning,omitempty"`
 	// ToolCalls are those that an assistant made.
 	ToolCalls []ToolCall `json:"tool_calls,omitempty"`
 	// ToolCallID is the call that a tool's message answers.
@@ -39,6 +41,8 @@ type Completion struct {
 	Tokens []int `json:"tokens"`
 	// Logprobs has an entry for each token, if the option of that name was given.
 	Logprobs []Logprob `json:"logprobs"`
+	// PromptLogprobs has one for each of the prompt's tokens but the first, if that option was given.
+	PromptLogprobs []Logprob `json:"prompt_logprobs"`
 	// FinishReason is "stop", "tool_calls", or "length" at the token limit or the end of the context.
 	FinishReason string `json:"finish_reason"`
 	PromptTokens int    `json:"prompt_tokens"`
@@ -50,6 +54,8 @@ type Completion struct {
 type Logprob struct {
 	Token   int     `json:"token"`
 	Logprob float64 `json:"logprob"`
+	// Text is the token's, with U+FFFD for a part of a character.
+	Text string `json:"text"`
 	// Top has the likeliest tokens at a generated token's position, the likeliest first.
 	Top []Logprob `json:"top"`
 }
@@ -58,6 +64,10 @@ type Logprob struct {
 type Event struct {
 	Text      string
 	Reasoning string
+	// ToolCall is a call that has begun. It has no arguments yet.
+	ToolCall *ToolCall
+	// ToolArguments is more of the latest call's arguments.
+	ToolArguments string
 	// Completion is set in the last event only.
 	Completion *Completion
 }
@@ -98,7 +108,13 @@ func stream(ctx context.Context, start func() (native.Stream, error)) iter.Seq2[
 // events yields the pieces that run gives, and after it has returned, its completion or its error.
 func events(run func(native.OnPiece, *Completion) error) iter.Seq2[Event, error] {
 	return func(yield func(Event, error) bool) {
-		onPiece := func(text, reasoning string) bool { return yield(Event{Text: text, Reasoning: reasoning}, nil) }
+		onPiece := func(piece native.Piece) bool {
+			event := Event{Text: piece.Text, Reasoning: piece.Reasoning, ToolArguments: piece.ToolArguments}
+			if call := piece.ToolCall; call != nil {
+				event.ToolCall = &ToolCall{ID: call.ID, Name: call.Name}
+			}
+			return yield(event, nil)
+		}
 		completion := new(Completion)
 		if err := run(onPiece, completion); err == nil {
 			yield(Event{Completion: completion}, nil)

@@ -1,6 +1,6 @@
 // Package redpoll runs RWKV and Llama language models, through Redpoll's shared library and without cgo.
 //
-// [Load] a [Model], then generate, chat or embed. Everything is safe for use by many goroutines, and
+// [Load] a [Model], then generate, chat, embed or rerank. Everything is safe for use by many goroutines, and
 // their calls on one model run together as a batch.
 //
 // Package redpoll/rwkv has the same engine behind the API of the seasonjs/rwkv package.
@@ -9,7 +9,7 @@ package redpoll
 import "redpoll/internal/native"
 
 // UseLibrary makes later loads use the shared library at path. Without it, the library is the file that
-// REDPOLL_LIBRARY names, or else is looked for beside the program and in the usual folders.
+// REDPOLL_LIBRARY names, or else is looked for beside the program, with the redpoll command, and in the usual folders.
 func UseLibrary(path string) error { return native.Use(path) }
 
 // UseEmbeddedLibrary is [UseLibrary] for a library's content, such as go:embed gives. It is unpacked
@@ -31,6 +31,8 @@ var (
 	ErrContextFull = native.ErrContextFull
 	// ErrDevice means that the device has too little memory, or has failed.
 	ErrDevice = native.ErrDevice
+	// ErrOutOfMemory means that the work does not fit in the budget that [Memory] sets. It is also an ErrDevice.
+	ErrOutOfMemory = native.ErrOutOfMemory
 	// ErrDownload means that a model cannot be fetched from the hub.
 	ErrDownload = native.ErrDownload
 	// ErrLibrary means that the shared library is missing or cannot be used.

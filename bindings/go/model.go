@@ -22,7 +22,7 @@ type Info struct {
 	// Width is the length of a hidden state, and so of an embedding.
 	Width  int `json:"width"`
 	Layers int `json:"layers"`
-	// Context is the most tokens in a text, or 0 for RWKV, which has no limit.
+	// Context is the most tokens in a text, or 0 if there is no limit, as with RWKV.
 	Context    int   `json:"context"`
 	Parameters int64 `json:"parameters"`
 	// WeightBytes is the size of the weights of each type.

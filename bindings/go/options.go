@@ -35,6 +35,18 @@ func collect[O ~setting](list []O) native.Options {
 // A LoadOption is a setting for [Load]. By default a file is taken as it is.
 type LoadOption setting
 
+// SetLoad gives any load option by its name in docs/options.md, with a value that encodes as its JSON.
+func SetLoad(name string, value any) LoadOption { return LoadOption(set(name, value)) }
+
+// Memory bounds the bytes of the weights, states, caches and replies. By default they may have what is free.
+func Memory(bytes int64) LoadOption { return LoadOption(set("memory", bytes)) }
+
+// Context limits a text to this many tokens.
+func Context(tokens int) LoadOption { return LoadOption(set("context", tokens)) }
+
+// ChatTemplate replaces the model's chat template with this Jinja source.
+func ChatTemplate(source string) LoadOption { return LoadOption(set("chat_template", source)) }
+
 // Quant converts the large matrices to a type such as "Q4_K" or "Q8_0".
 func Quant(name string) LoadOption { return LoadOption(set("quant", name)) }
 
@@ -47,7 +59,7 @@ const AllLayers = math.MaxInt32
 // GPULayers runs this many layers on a GPU. By default none are.
 func GPULayers(count int) LoadOption { return LoadOption(set("gpu_layers", count)) }
 
-// GPU chooses the GPU for [GPULayers], by a part of its name.
+// GPU chooses the GPU by a part of its name. It gets every layer, unless [GPULayers] says otherwise.
 func GPU(name string) LoadOption { return LoadOption(set("gpu", name)) }
 
 // TokenizerFile replaces the model's tokenizer with "world", "bytes", a file or a folder.
@@ -84,6 +96,9 @@ func CacheFolder(path string) LoadOption { return LoadOption(set("cache_folder",
 
 // An Option is a setting for generating. What is not set comes from the model's recommended settings.
 type Option setting
+
+// Set gives any option by its name in docs/options.md, with a value that encodes as its JSON.
+func Set(name string, value any) Option { return Option(set(name, value)) }
 
 // MaxTokens limits the generated tokens: by default to 4,096 after messages, and 512 after raw text.
 func MaxTokens(count int) Option { return Option(set("max_tokens", count)) }
@@ -130,6 +145,9 @@ func StopTokens(tokens ...int) Option { return Option(add("stop_token", tokens..
 // Ban never generates these tokens. It may be repeated.
 func Ban(tokens ...int) Option { return Option(add("ban", tokens...)) }
 
+// IgnoreEOS never generates the tokens that end a text.
+func IgnoreEOS() Option { return Option(set("ignore_eos", true)) }
+
 // LogitBias adds to the logits of tokens.
 func LogitBias(biases map[int]float64) Option { return Option(set("logit_bias", maps.Clone(biases))) }
 
@@ -142,13 +160,20 @@ func ThinkingBudget(tokens int) Option { return Option(set("thinking_budget", to
 // Logprobs reports each token's log-probability, with up to 256 of the likeliest alternatives.
 func Logprobs(alternatives int) Option { return Option(set("logprobs", alternatives)) }
 
-// Guidance steers away from what would follow negative, which takes the prompt's place. 1 is off.
+// PromptLogprobs is [Logprobs] for the prompt's tokens.
+func PromptLogprobs(alternatives int) Option { return Option(set("prompt_logprobs", alternatives)) }
+
+// ContinueFinalMessage goes on with the last message, an assistant's, instead of starting another.
+func ContinueFinalMessage() Option { return Option(set("continue_final_message", true)) }
+
+// Guidance steers away from what would follow negative, which takes the prompt's place. A system message
+// stays. A scale of 1 is off.
 func Guidance(scale float64, negative string) Option {
 	return Option{func(options native.Options) { options["cfg_scale"], options["negative_prompt"] = scale, negative }}
 }
 
-// An EmbedOption is a setting for [Model.Embed]. By default a text's vector is the mean of its tokens'
-// final hidden states, scaled to length 1.
+// An EmbedOption is a setting for [Model.Embed]. By default an embedding model pools as it was trained to, and
+// any other gives the mean of its tokens' final hidden states, scaled to length 1.
 type EmbedOption setting
 
 // PoolLast takes the last token's final hidden state, scaled to length 1.

@@ -12,6 +12,8 @@ type Tool struct {
 	Description string `json:"description"`
 	// Parameters is the JSON Schema of the object that holds its arguments, or empty if it has none.
 	Parameters string `json:"parameters"`
+	// Strict refuses a schema with a keyword that cannot be enforced. Otherwise that keyword is loosened.
+	Strict bool `json:"strict,omitempty"`
 }
 
 // A ToolCall is the model's call of a [Tool].
@@ -37,6 +39,9 @@ func RequireTool(name string) Option {
 	}
 	return Option(set("tool_choice", map[string]string{"name": name}))
 }
+
+// AllowedTools lets the model call only these of the tools that it is shown.
+func AllowedTools(names ...string) Option { return Option(add("allowed_tools", names...)) }
 
 // ParallelToolCalls says whether a reply may make several calls, as it may by default.
 func ParallelToolCalls(on bool) Option { return Option(set("parallel_tool_calls", on)) }

@@ -21,8 +21,8 @@ func (s *RwkvState) PredictStream(input string, output chan string) {
 			if output == nil {
 				return invalid("the output channel is nil")
 			}
-			_, err := s.predict(input, func(text, _ string) bool {
-				pieces <- text
+			_, err := s.predict(input, func(piece native.Piece) bool {
+				pieces <- piece.Text
 				return true
 			})
 			return err

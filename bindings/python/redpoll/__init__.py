@@ -14,6 +14,7 @@ from ._errors import (
     Error,
     FileError,
     InvalidArgumentError,
+    OutOfMemoryError,
     UnsupportedError,
 )
 from ._model import Model
@@ -38,6 +39,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "Options",
+    "OutOfMemoryError",
     "Piece",
     "State",
     "Stream",

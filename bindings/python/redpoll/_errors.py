@@ -29,5 +29,9 @@ class DeviceError(Error):
     """A device is missing, has too little memory, or has failed."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A model or a request does not fit in the memory budget."""
+
+
 class DownloadError(Error, OSError):
     """A model cannot be fetched from the hub."""

@@ -29,17 +29,12 @@ class Model:
 
     Args:
         name: A file, a folder, or `OWNER/REPO[@REVISION][/FILE]` on the Hugging Face hub.
-        quant: The type to convert the weights to while loading, such as `Q8_0` or `Q4_0`.
-        threads: 0 or `None` is one for each physical core.
-        gpu_layers: How many layers run on a GPU, or `"all"`.
-        gpu: Part of the name of the GPU to use, if not the best.
+        gpu_layers: How many layers run on a GPU, or `"all"`. By default none, or all if `gpu` is given.
         lora: A LoRA file to merge, or a list of files and `(file, alpha)` pairs.
-        tuned_state: A file with a tuned RWKV state, which every sequence starts from.
-        tokenizer: Replaces the model's own; named as for `Tokenizer`.
         role_names: The user's and the assistant's names. Messages are then written as `Name: text`.
-        max_batch: The most requests that run at once.
-        cache_bytes: Memory for the states of recent prompts: 512 MiB by default, and 0 for none.
-        cache_dir: A folder that keeps such states over restarts.
+        cache_dir: A folder that keeps the states of recent prompts over restarts.
+
+    `docs/options.md` describes the other keywords. One that is `None` has its default.
     """
 
     def __init__(
@@ -48,34 +43,39 @@ class Model:
         *,
         quant: str | None = None,
         threads: int | None = None,
-        gpu_layers: int | Literal["all"] = 0,
+        gpu_layers: int | Literal["all"] | None = None,
         gpu: str | None = None,
         lora: Path | Sequence[Path | tuple[Path, float]] | None = None,
         tuned_state: Path | None = None,
         tokenizer: Path | None = None,
-        role_names: tuple[str, str] | None = None,
+        role_names: tuple[str, str] | Mapping[str, str] | None = None,
+        chat_template: str | None = None,
+        context: int | None = None,
+        memory: int | str | None = None,
         max_batch: int = 16,
         cache_bytes: int | None = None,
         cache_dir: Path | None = None,
+        cache_dir_bytes: int | None = None,
     ) -> None:
-        if isinstance(gpu_layers, str) and gpu_layers != "all":
-            raise InvalidArgumentError(f'gpu_layers must be a number or "all", not {gpu_layers!r}')
-        loras = [lora] if isinstance(lora, str | os.PathLike) else lora or []
+        if role_names is not None and not isinstance(role_names, Mapping):
+            role_names = dict(zip(("user", "assistant"), role_names, strict=True))
+        options = {
+            "quant": quant,
+            "threads": threads,
+            "gpu_layers": gpu_layers,
+            "gpu": gpu,
+            "role_names": role_names,
+            "chat_template": chat_template,
+            "context": context,
+            "memory": memory,
+            "max_batch": max_batch,
+            "cache_bytes": cache_bytes,
+            "cache_folder_bytes": cache_dir_bytes,
+        }
+        files = [lora] if isinstance(lora, str | os.PathLike) else lora or []
+        loras = [item if isinstance(item, tuple) else (item, None) for item in files]
         self._name = os.fspath(name)
-        self._native = _native.Model(
-            name,
-            quant=quant,
-            threads=threads or 0,
-            gpu_layers=None if gpu_layers == "all" else gpu_layers,
-            gpu=gpu,
-            loras=[item if isinstance(item, tuple) else (item, None) for item in loras],
-            tuned_state=tuned_state,
-            tokenizer=tokenizer,
-            role_names=role_names,
-            max_batch=max_batch,
-            cache_bytes=cache_bytes,
-            cache_dir=cache_dir,
-        )
+        self._native = _native.Model(name, options, loras, tuned_state, tokenizer, cache_dir)
         self.info = ModelInfo(**json.loads(self._native.info()))
 
     # A string is also an iterable of strings, but is never a batch.

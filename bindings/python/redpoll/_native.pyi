@@ -30,17 +30,10 @@ class Model:
     def __new__(
         cls,
         name: Path,
-        *,
-        quant: str | None,
-        threads: int,
-        gpu_layers: int | None,
-        gpu: str | None,
+        options: object,
         loras: Sequence[tuple[Path, float | None]],
         tuned_state: Path | None,
         tokenizer: Path | None,
-        role_names: tuple[str, str] | None,
-        max_batch: int,
-        cache_bytes: int | None,
         cache_dir: Path | None,
     ) -> Self: ...
     def info(self) -> str: ...

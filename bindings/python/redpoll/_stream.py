@@ -7,16 +7,21 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from . import _native
-from ._types import Completion, Logprob, read_completion
+from ._types import Completion, Logprob, ToolCall, read_completion, read_logprob
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 
 class Piece(str):
-    """Whole characters of the answer. It is empty if it brings only reasoning, or only the last tokens."""
+    """Whole characters of the answer. It is empty if it brings only something else.
+
+    `tool_call` is a call that has begun, with no arguments yet, and `tool_arguments` is more of the latest one's.
+    """
 
     reasoning: str
+    tool_call: ToolCall | None
+    tool_arguments: str
     tokens: list[int]
     logprobs: list[Logprob]
 
@@ -46,7 +51,9 @@ class Stream(Iterator[Piece]):
             raise StopIteration
         piece = Piece(fields["text"])
         piece.reasoning, piece.tokens = fields["reasoning"], fields["tokens"]
-        piece.logprobs = [Logprob(*entry) for entry in fields["logprobs"]]
+        piece.logprobs = [read_logprob(entry) for entry in fields["logprobs"]]
+        piece.tool_call = ToolCall(*fields["tool_call"], arguments="") if fields["tool_call"] else None
+        piece.tool_arguments = fields["tool_arguments"]
         return piece
 
     def result(self) -> Completion:

@@ -45,15 +45,24 @@ class Options(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    allowed_tools: Sequence[str] | None
+    ignore_eos: bool | None
+    continue_final_message: bool | None
+    template_variables: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
 class Logprob:
-    """A token's log-probability, and those of the likeliest tokens in its place, the likeliest first."""
+    """A token's log-probability, and those of the likeliest tokens in its place, the likeliest first.
+
+    `text` is the token's, and `top_text` has that of each in `top`. A part of a character is U+FFFD.
+    """
 
     token: int
     logprob: float
     top: list[tuple[int, float]]
+    text: str = field(default="", compare=False)
+    top_text: list[str] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -114,16 +123,19 @@ def read_completion(text: str) -> Completion:
         prompt_tokens=fields["prompt_tokens"],
         reasoning=fields.get("reasoning", ""),
         tool_calls=[ToolCall(**call) for call in fields.get("tool_calls", [])],
-        logprobs=[_read_logprob(entry) for entry in fields.get("logprobs", [])],
-        prompt_logprobs=[_read_logprob(entry) for entry in fields.get("prompt_logprobs", [])],
+        logprobs=[read_logprob(entry) for entry in fields.get("logprobs", [])],
+        prompt_logprobs=[read_logprob(entry) for entry in fields.get("prompt_logprobs", [])],
         cached_tokens=fields["cached_tokens"],
         prompt_seconds=fields["prompt_seconds"],
         generation_seconds=fields["generation_seconds"],
     )
 
 
-def _read_logprob(entry: Mapping[str, Any]) -> Logprob:
+def read_logprob(entry: Mapping[str, Any]) -> Logprob:
     def pair(entry: Mapping[str, Any]) -> tuple[int, float]:
         return entry["token"], -math.inf if entry["logprob"] is None else entry["logprob"]
 
-    return Logprob(*pair(entry), top=[pair(other) for other in entry["top"]])
+    top = entry["top"]
+    return Logprob(
+        *pair(entry), [pair(other) for other in top], entry["text"], [other["text"] for other in top]
+    )

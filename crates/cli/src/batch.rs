@@ -2,18 +2,14 @@
 
 mod results;
 
-use std::{
-    collections::{HashMap, VecDeque},
-    path::Path,
-};
+use std::{collections::VecDeque, iter, path::Path, task::Poll};
 
 use anyhow::{Context, Result, anyhow, bail};
-use redpoll::{Event, GenerateOptions, Message, Model, Prompt, Request, Role, Scheduler, internal};
-use serde::Deserialize;
+use redpoll::{Engine, GenerateOptions, Model, Prompt, Request, Role, Stream, StreamEvent};
 use serde_json::{Map, Value, json};
 
 use self::results::{Key, ResultsFile};
-use crate::{input::Input, output, progress, sampling::SamplingArgs, text::PromptArgs};
+use crate::{input::Input, output, progress, text::PromptArgs};
 
 /// A line of the input that is not blank.
 pub struct Line<'a> {
@@ -56,58 +52,49 @@ impl Line<'_> {
 
 /// What the command line says for every line.
 pub struct Batch<'a> {
-    pub model: &'a Model,
+    pub engine: Engine,
+    pub model: Model,
     pub text: &'a PromptArgs,
-    pub sampling: &'a SamplingArgs,
-    pub base: GenerateOptions,
+    pub options: GenerateOptions,
+    /// The lines that run at once.
+    pub parallel: usize,
+}
+
+/// A line that has been started, and not written.
+enum Pending {
+    Running(Stream),
+    Done(Result<Value>),
 }
 
 impl Batch<'_> {
-    /// Runs `parallel` lines at a time, after those that `file` already has. Fails at the end if any line did.
-    pub fn run(
-        &self,
-        lines: &[Line],
-        mut file: Option<ResultsFile>,
-        mut scheduler: Scheduler,
-        parallel: usize,
-    ) -> Result<()> {
+    /// Runs the lines after those that `file` already has. Fails at the end if any line did.
+    pub fn run(&self, lines: &[Line], mut file: Option<ResultsFile>) -> Result<()> {
         let mut written = file.as_ref().map(|file| file.kept).unwrap_or_default();
         if written.rows > 0 {
             output::note(format!("Going on after {} of {} lines.", written.rows, lines.len()));
         }
         let mut progress = progress::Lines::new(written.rows, lines.len());
-        // A place for each line that has been started and not written.
         let mut pending = VecDeque::new();
-        // For each running request, its index in `lines`.
-        let mut running = HashMap::new();
+        let mut running = 0;
         while written.rows < lines.len() {
             // Rows behind a slow one are lost in a kill, so only so many may wait.
-            while running.len() < parallel
-                && pending.len() < 64 * parallel
+            while running < self.parallel
+                && pending.len() < 64 * self.parallel
                 && let Some(line) = lines.get(written.rows + pending.len())
             {
-                match self.request(line) {
-                    Ok(request) => {
-                        running.insert(scheduler.submit(request), written.rows + pending.len());
-                        pending.push_back(None);
-                    }
-                    Err(error) => pending.push_back(Some(Err(error))),
-                }
+                let stream = self.request(line).map(|request| self.engine.submit(request));
+                running += usize::from(stream.is_ok());
+                pending.push_back(stream.map_or_else(|error| Pending::Done(Err(error)), Pending::Running));
             }
-            scheduler.step(|id, event| {
-                if let Event::Finished(result) = event
-                    && let Some(index) = running.remove(&id)
-                {
-                    let result = result.map(|completion| internal::json::completion(&completion));
-                    pending[index - written.rows] = Some(result.map_err(Into::into));
-                }
-            });
-            while let Some(Some(result)) = pending.pop_front_if(|result| result.is_some()) {
+            running -= step(&mut pending);
+            while let Some(Pending::Done(result)) =
+                pending.pop_front_if(|line| matches!(line, Pending::Done(_)))
+            {
                 written.failed += usize::from(result.is_err());
                 progress.bar.suspend(|| write_row(&lines[written.rows], result, file.as_mut()))?;
                 written.rows += 1;
             }
-            progress.set(written.rows + pending.len() - running.len());
+            progress.set(written.rows + pending.len() - running);
         }
         if written.failed > 0 {
             bail!("{} of {} lines failed", written.failed, lines.len());
@@ -120,36 +107,37 @@ impl Batch<'_> {
         fields.shift_remove("id");
         let prompt = match (fields.shift_remove("prompt"), fields.shift_remove("messages")) {
             (Some(Value::String(text)), None) => self.text.prompt(&text)?,
-            (Some(ids), None) => {
-                Prompt::Tokens(Vec::deserialize(ids).ok().context("`prompt` must be a string, or token ids")?)
+            (Some(ids), None) => Prompt::Tokens(
+                serde_json::from_value(ids).ok().context("`prompt` must be a string, or token ids")?,
+            ),
+            (None, Some(messages)) => {
+                let messages = Prompt::messages_from_json(&messages)?;
+                let lacks_system = messages.first().is_some_and(|first| first.role != Role::System);
+                if lacks_system { [self.text.opening(), messages].concat() } else { messages }.into()
             }
-            (None, Some(messages)) => self.conversation(&messages).context("`messages`")?.into(),
             _ => bail!("expected either `prompt` or `messages`"),
         };
-        // One at a time, so that an error names its field.
-        let settings = fields.iter().map(|(name, value)| {
-            SamplingArgs::deserialize(json!({name: whole(value)})).with_context(|| format!("`{name}`"))
-        });
-        let settings = settings.collect::<Result<Vec<_>>>()?;
-        let layers: Vec<_> = [self.sampling].into_iter().chain(&settings).collect();
-        let options = SamplingArgs::combine_over(self.base.clone(), &layers, |text| self.text.wrap(text))?;
-        Ok(Request::new(self.model, prompt, &options)?)
-    }
-
-    fn conversation(&self, messages: &Value) -> Result<Vec<Message>> {
-        let messages = internal::json::messages(messages)?;
-        Ok(match messages.first() {
-            Some(first) if first.role != Role::System => [self.text.opening(), messages].concat(),
-            _ => messages,
-        })
+        Ok(Request::new(&self.model, prompt, &self.text.options_over(self.options.clone(), fields)?)?)
     }
 }
 
-/// Data frames write 20 as 20.0 in any column that has a gap.
-fn whole(value: &Value) -> Value {
-    // Past 2⁵³ a float has lost digits.
-    let is_whole = |number: &f64| number.fract() == 0.0 && number.abs() < 2f64.powi(53);
-    value.as_f64().filter(is_whole).map_or_else(|| value.clone(), |number| json!(number as i64))
+/// Advances every running line by a step, and returns how many ended.
+fn step(pending: &mut VecDeque<Pending>) -> usize {
+    let mut has_stepped = false;
+    let mut ended = 0;
+    for line in pending {
+        let Pending::Running(stream) = line else { continue };
+        // Polling one stream runs the step for all.
+        let polled = if has_stepped { Poll::Pending } else { stream.poll() };
+        has_stepped = true;
+        let first = if let Poll::Ready(event) = polled { event } else { None };
+        let last = first.into_iter().chain(iter::from_fn(|| stream.try_next())).last();
+        if let Some(StreamEvent::Finished(result)) = last {
+            *line = Pending::Done(result.map(|completion| json!(completion)).map_err(Into::into));
+            ended += 1;
+        }
+    }
+    ended
 }
 
 fn write_row(line: &Line, result: Result<Value>, file: Option<&mut ResultsFile>) -> Result<()> {
@@ -165,6 +153,6 @@ fn write_row(line: &Line, result: Result<Value>, file: Option<&mut ResultsFile>)
     }
     match file {
         Some(file) => file.append(&row.into()),
-        None => Ok(output::print_json(&row.into())?),
+        None => Ok(output::print_json(&row)?),
     }
 }

@@ -7,10 +7,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use redpoll::{Model, Output, Runner, Segment, State, internal};
+use redpoll::{Model, Output, Runner, Segment, State, bench};
 use serde_json::{Value, json};
 
-use crate::model::{ModelArgs, gpu_use};
+use crate::model::{Loaded, ModelArgs, gpu_use};
 
 /// Time reading a prompt and generating, on made-up tokens
 ///
@@ -45,8 +45,8 @@ impl Bench {
     pub fn run(self) -> Result<()> {
         let start = Instant::now();
         let model = match self.model.model.to_str().and_then(|name| name.strip_prefix("random:")) {
-            Some(name) => internal::random_model(name, &self.model.options())?,
-            None => self.model.load()?,
+            Some(name) => bench::random_model(name, &self.model.options())?,
+            None => Loaded::new(&self.model.model, &self.model.budgeted(self.model.options())?)?.model,
         };
         let is_split = model.info().gpu.is_some() && !model.info().gpu_head;
         ensure!(
@@ -89,7 +89,7 @@ impl Bench {
             format!("decode       {decode:.1} tokens/s"),
         ]);
         // A step reads the matrices once, however many sequences it has.
-        let decode_bytes = decode / f64::from(self.batch) * internal::cost(&model).bytes as f64;
+        let decode_bytes = decode / f64::from(self.batch) * bench::cost(&model).bytes as f64;
         report.object["decode_gb_s"] = json!(decode_bytes / 1e9);
         if info.gpu.is_none() {
             self.add_shares(&mut report, &mut runner, &mut states)?;
@@ -112,7 +112,7 @@ impl Bench {
         // Counting costs a little time, so it has a run of its own.
         states.iter_mut().for_each(State::reset);
         let steps = self.generate.min(8);
-        let (counted, tally) = internal::tally(runner, |runner| speed(runner, states, steps as usize, 1));
+        let (counted, tally) = bench::tally(runner, |runner| speed(runner, states, steps as usize, 1));
         let serial_share = 1.0 - tally.shared_time.as_secs_f64() * counted? / f64::from(steps * self.batch);
         object["decode_serial_share"] = json!(serial_share);
         lines.push(format!("serial       {:.1}% of decoding", 100.0 * serial_share));
@@ -143,7 +143,7 @@ impl Report {
     }
 
     fn add_cpu_limits(&mut self, runner: &mut Runner, prefill: f64, decode_bytes: f64) -> Result<()> {
-        let (limits, cost) = (internal::measure_limits(runner)?, internal::cost(runner.model()));
+        let (limits, cost) = (bench::measure_limits(runner)?, bench::cost(runner.model()));
         self.add_bandwidth(decode_bytes, limits.bandwidth);
         let ideal_s =
             cost.int_products as f64 / limits.int_rate + cost.float_products as f64 / limits.float_rate;
@@ -159,7 +159,7 @@ impl Report {
     }
 
     fn add_gpu_limits(&mut self, model: &Model, decode_bytes: f64) -> Result<()> {
-        if let Some(limit) = internal::measure_gpu_bandwidth(model)? {
+        if let Some(limit) = bench::measure_gpu_bandwidth(model)? {
             self.add_bandwidth(decode_bytes, limit);
         }
         Ok(())

@@ -10,18 +10,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use redpoll::{Conversation, FinishReason, GenerateOptions, Message, Model, Request, Role, Scheduler};
+use redpoll::{Conversation, Engine, FinishReason, GenerateOptions, Message, Model, Role};
 use rustyline::error::ReadlineError;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use self::editor::Editor;
 use crate::{
     cache::CacheArgs,
     input::Input,
-    model::ModelArgs,
+    model::{Loaded, ModelArgs},
     output::{self, note},
-    sampling::SamplingArgs,
+    sampling::{SamplingArgs, json_or_text},
     text::PromptArgs,
 };
 
@@ -58,7 +57,7 @@ pub struct Chat {
 struct Session<'a> {
     args: &'a Chat,
     model: Model,
-    scheduler: Scheduler,
+    engine: Engine,
     conversation: Conversation,
     /// What `/set` has put over the command line's options.
     changes: Map<String, Value>,
@@ -69,10 +68,11 @@ struct Session<'a> {
 
 impl Chat {
     pub fn run(mut self) -> Result<()> {
-        let model = self.text.load(&self.model)?;
+        let options = self.model.engine_options(&self.text.language)?.cache(self.cache.options());
+        let Loaded { engine, model } = self.text.load(&self.model, &options)?;
         let mut session = Session {
             args: &self,
-            scheduler: self.cache.scheduler(&model, self.model.threads, false)?,
+            engine,
             conversation: if self.text.raw {
                 Conversation::raw(&model, "")
             } else {
@@ -201,7 +201,7 @@ impl Session<'_> {
             "" => Value::Null,
             "on" => true.into(),
             "off" => false.into(),
-            text => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
+            text => json_or_text(text),
         };
         let mut changes = self.changes.clone();
         changes.insert(name, value);
@@ -212,16 +212,15 @@ impl Session<'_> {
     }
 
     fn options(&self, changes: &Map<String, Value>) -> Result<GenerateOptions> {
-        let changed = SamplingArgs::deserialize(changes)?;
-        let options =
-            SamplingArgs::combine(&[&self.args.sampling, &changed], |text| self.args.text.wrap(text))?;
-        let seed = changed.seed.or(self.args.sampling.seed);
+        let mut fields = self.args.sampling.0.clone();
+        fields.extend(changes.clone());
+        let seed = fields.get("seed").and_then(Value::as_u64);
+        let options = self.args.text.options_over(GenerateOptions::default(), fields)?;
         Ok(options.seed(seed.map(|seed| seed.wrapping_add(self.retries))))
     }
 
     fn check(&self, changes: &Map<String, Value>) -> Result<()> {
-        Request::new(&self.model, self.args.text.wrap("?"), &self.options(changes)?)?;
-        Ok(())
+        self.args.text.check(&self.model, &self.options(changes)?)
     }
 
     /// Keeps the turns. `""` removes the message.
@@ -248,7 +247,7 @@ impl Session<'_> {
             count => note(format!("The context is full: the {count} oldest turns are dropped.")),
         }
         INTERRUPTED.store(false, Ordering::Relaxed);
-        let mut completion = output::stream(&mut self.scheduler, request, &INTERRUPTED)?;
+        let mut completion = output::show(self.engine.submit(request), &INTERRUPTED)?;
         conversation.record(&mut completion);
         self.conversation = conversation;
         match completion.finish_reason {
@@ -257,7 +256,7 @@ impl Session<'_> {
             _ => {}
         }
         // A program that reads the answers is owed a line for each.
-        if completion.text.is_empty() {
+        if completion.text.is_empty() && completion.tool_calls.is_empty() {
             writeln!(io::stdout())?;
         }
         Ok(())

@@ -12,13 +12,15 @@ use std::{
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use redpoll::internal;
 
 use crate::{model::ModelArgs, os, output::note, progress, text::TokenizerArg};
 
 /// Write a model for llama.cpp or rwkv.cpp, quantized if you like
 #[derive(clap::Args)]
-#[command(mut_arg("gpu", |gpu| gpu.hide(true)), mut_arg("gpu_layers", |layers| layers.hide(true)))]
+#[command(mut_args(|flag| match flag.get_id().as_str() {
+    "gpu" | "gpu_layers" | "context" | "memory" => flag.hide(true),
+    _ => flag,
+}))]
 pub struct Convert {
     #[command(flatten)]
     model: ModelArgs,
@@ -31,8 +33,8 @@ pub struct Convert {
 impl Convert {
     pub fn run(self) -> Result<()> {
         let (mut bar, interrupted) = (None, Arc::new(AtomicBool::new(false)));
-        let options = self.tokenizer.options(&self.model);
-        let converted = internal::convert(&self.model.model, &self.output, &options, |progress| {
+        let options = self.tokenizer.apply(self.model.options());
+        let converted = redpoll::convert(&self.model.model, &self.output, &options, |progress| {
             // Only from here on is there a partial file to remove, so until now a signal just ends us.
             let bar = bar.get_or_insert_with(|| {
                 os::catch_requests_to_end(&interrupted);

@@ -2,17 +2,22 @@
 
 use std::{
     io::{self, IsTerminal},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Result, anyhow, bail};
-use redpoll::{Pooling, Runner};
-use serde_json::Value;
+use anyhow::{Result, bail, ensure};
+use redpoll::{Embedder, Pooling};
 
-use crate::{input::Input, model::ModelArgs, output, progress, text::TokenizerArg};
+use crate::{
+    input::Input,
+    model::{Loaded, ModelArgs},
+    output, progress,
+    text::TokenizerArg,
+};
 
-/// The lines whose vectors are computed, and held in memory, together.
-const GROUP: usize = 16;
+/// The most lines that are computed together, and the most floats in their results.
+const GROUP_LINES: usize = 256;
+const GROUP_FLOATS: usize = 4 << 20;
 
 /// Print a vector for each line of text, as a JSON array; `null` for a blank line
 #[derive(clap::Args)]
@@ -21,74 +26,79 @@ pub struct Embed {
     model: ModelArgs,
     /// The lines; without it, or with `-`, they are read from stdin
     file: Option<PathBuf>,
-    /// What to make of a line
-    #[arg(long, default_value = "mean")]
-    pooling: PoolingArg,
+    /// What a chat model makes of a line: the mean of its final hidden states, the last one, or RWKV's whole state
+    #[arg(long, value_name = "mean|last|state", default_value = "mean")]
+    pooling: Pooling,
     #[command(flatten)]
     tokenizer: TokenizerArg,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum PoolingArg {
-    /// The mean of its tokens' final hidden states, scaled to length 1
-    Mean,
-    /// Its last token's, scaled to length 1
-    Last,
-    /// RWKV's whole state after it, in librwkv's layout
-    State,
-}
-
 impl Embed {
     pub fn run(self) -> Result<()> {
-        if self.file.is_none() && io::stdin().is_terminal() {
-            bail!("there is no text: name a file after the model, or pipe it in");
-        }
-        let file = Input::read(self.file.as_deref().unwrap_or("-".as_ref()))?;
-        let pooling = match self.pooling {
-            PoolingArg::Mean => Pooling::Mean,
-            PoolingArg::Last => Pooling::Last,
-            PoolingArg::State => Pooling::State,
-        };
-        let mut runner = Runner::new(&self.tokenizer.load(&self.model, None)?, self.model.threads);
+        let input = read(self.file.as_deref())?;
+        let Loaded { engine, model } = self.tokenizer.load(&self.model)?;
+        let embedder = |texts: &[&str]| Embedder::new(&model, texts.to_vec(), self.pooling);
         // A tokenizer or a pooling that the model lacks is no line's fault.
-        runner.model().tokenizer()?;
-        runner.embed([""; 0], pooling)?;
+        model.tokenizer()?;
+        let group = (GROUP_FLOATS / embedder(&[])?.vector_len()).clamp(1, GROUP_LINES);
+        let embed = |texts: &[&str]| engine.embed(embedder(texts)?).wait();
+        for_each_line(&input, group, embed, |_, _, vector| output::print_json(&vector))?.check()
+    }
+}
 
-        let lines: Vec<_> = file.lines().collect();
-        let (bar, mut failed) = (progress::bar(lines.len() as u64, "{pos}/{len}"), 0);
-        for group in lines.chunks(GROUP) {
-            let vectors = embed(&mut runner, pooling, group).unwrap_or_else(|_| {
-                // One by one, so that a bad line costs only its own vector.
-                let alone = |line @ (number, _): &(usize, Result<&str>)| {
-                    embed(&mut runner, pooling, std::slice::from_ref(line)).unwrap_or_else(|error| {
-                        bar.suspend(|| output::note(format!("line {number}: {error}")));
-                        failed += 1;
-                        vec![Value::Null]
-                    })
-                };
-                group.iter().flat_map(alone).collect()
-            });
-            bar.suspend(|| vectors.iter().try_for_each(output::print_json))?;
-            bar.inc(group.len() as u64);
-        }
-        if failed > 0 {
-            bail!("{failed} of {} lines failed", lines.len());
-        }
+fn read(file: Option<&Path>) -> Result<Input> {
+    if file.is_none() && io::stdin().is_terminal() {
+        bail!("there is no text: name a file, or pipe it in");
+    }
+    Input::read(file.unwrap_or("-".as_ref()))
+}
+
+struct Tally {
+    lines: usize,
+    failed: usize,
+}
+
+impl Tally {
+    fn check(self) -> Result<()> {
+        ensure!(self.failed == 0, "{} of {} lines failed", self.failed, self.lines);
         Ok(())
     }
 }
 
-/// A value for each line.
-fn embed(runner: &mut Runner, pooling: Pooling, lines: &[(usize, Result<&str>)]) -> Result<Vec<Value>> {
-    let texts = lines
-        .iter()
-        .map(|(_, line)| line.as_ref().copied().map_err(|error| anyhow!("{error}")))
-        .collect::<Result<Vec<_>>>()?;
-    let has_text = |text: &&str| !text.trim().is_empty();
-    let mut vectors = runner.embed(texts.iter().copied().filter(has_text), pooling)?.into_iter();
-    let value = |text| match has_text(text).then(|| vectors.next()).flatten() {
-        Some(vector) => vector.into_iter().map(redpoll::internal::json::number).collect(),
-        None => Value::Null,
-    };
-    Ok(texts.iter().map(value).collect())
+/// Computes the lines `group` at a time, and hands `take` each one's number, text and result, in order.
+/// A line that is blank has no result. Nor has one that fails, which is reported.
+fn for_each_line<'a, T>(
+    input: &'a Input,
+    group: usize,
+    compute: impl Fn(&[&str]) -> redpoll::Result<Vec<T>>,
+    mut take: impl FnMut(usize, &'a str, Option<T>) -> io::Result<()>,
+) -> Result<Tally> {
+    let lines: Vec<_> = input.lines().collect();
+    let mut tally = Tally { lines: lines.len(), failed: 0 };
+    let mut progress = progress::Lines::new(0, lines.len());
+    for group in lines.chunks(group) {
+        let readable = group.iter().filter_map(|(_, text)| text.as_ref().ok().copied());
+        let texts: Vec<_> = readable.filter(|text| !text.trim().is_empty()).collect();
+        let mut together = compute(&texts).map(Vec::into_iter);
+        progress.bar.suspend(|| {
+            group.iter().try_for_each(|(number, text)| {
+                let result = match (text, &mut together) {
+                    (Err(error), _) => Err(error.to_string()),
+                    (Ok(text), _) if text.trim().is_empty() => Ok(None),
+                    (Ok(_), Ok(results)) => Ok(results.next()),
+                    // One by one, so that a bad line costs only its own result.
+                    (Ok(text), Err(_)) => {
+                        compute(&[text]).map(|mut one| one.pop()).map_err(|error| error.to_string())
+                    }
+                };
+                if let Err(error) = &result {
+                    output::note(format!("line {number}: {error}"));
+                    tally.failed += 1;
+                }
+                take(*number, text.as_ref().unwrap_or(&""), result.unwrap_or(None))
+            })
+        })?;
+        progress.set(group[group.len() - 1].0);
+    }
+    Ok(tally)
 }

@@ -1,17 +1,14 @@
 //! `redpoll info`.
 
-use std::{
-    io::{self, Write},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
-use redpoll::{Model, Runner, internal};
+use redpoll::Runner;
 use serde_json::{Value, json};
 
 use crate::{
-    model::{LoadArgs, gpu_use},
+    model::{LoadArgs, Loaded, gpu_use},
     output,
 };
 
@@ -36,7 +33,7 @@ impl Info {
             Some(name) => describe(name, &self.load)?,
             None => (json!({}), Vec::new()),
         };
-        let adapters = internal::adapters();
+        let adapters = redpoll::adapters();
         if self.json {
             object["adapters"] = (adapters.iter())
                 .map(|adapter| json!({"name": adapter.name, "api": adapter.api, "software": adapter.is_software}))
@@ -49,16 +46,14 @@ impl Info {
             ("adapter", format!("{}, on {}{note}", adapter.name, adapter.api))
         }));
         rows.extend(adapters.is_empty().then(|| ("adapter", "none".into())));
-        Ok(rows
-            .iter()
-            .try_for_each(|(name, value)| writeln!(io::stdout(), "{name:14}{}", output::printable(value)))?)
+        Ok(rows.iter().try_for_each(|(name, value)| output::print_line(format!("{name:14}{value}")))?)
     }
 }
 
 fn describe(name: &Path, arguments: &LoadArgs) -> Result<Facts> {
-    let model = Model::load(name, &arguments.options())?;
+    let model = Loaded::new(name, &arguments.budgeted(arguments.options())?)?.model;
     let (info, threads) = (model.info(), Runner::new(&model, arguments.threads).threads());
-    let mut object = internal::json::info(info);
+    let mut object = json!(info);
     object["threads"] = threads.into();
     let weights: Vec<_> =
         info.weight_bytes.iter().map(|&(dtype, bytes)| format!("{} {dtype}", HumanBytes(bytes))).collect();

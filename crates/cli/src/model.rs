@@ -1,14 +1,19 @@
 //! The arguments that name a model and say how to load it.
 
-use std::{ops::Deref, path::PathBuf};
+use std::{
+    ops::Deref,
+    path::{Path, PathBuf},
+};
 
-use redpoll::{DType, LoadOptions, Model, ModelInfo, internal};
+use anyhow::Result;
+use redpoll::{DType, Engine, EngineOptions, LoadOptions, Model, ModelInfo};
+use serde_json::json;
 
-use crate::progress;
+use crate::{progress, text::LanguageArgs};
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A file, a folder, or OWNER/REPO[/FILE] on the Hugging Face hub
+    /// A file, a folder, a short name such as smollm2:135m, or OWNER/REPO[:TYPE] on the Hugging Face hub
     pub model: PathBuf,
     #[command(flatten)]
     pub load: LoadArgs,
@@ -38,11 +43,17 @@ pub struct LoadArgs {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub threads: usize,
     /// Run the last N layers on a GPU; `all` moves the head too
-    #[arg(long, value_name = "N|all", value_parser = internal::parse_gpu_layers)]
+    #[arg(long, value_name = "N|all", value_parser = parse_layers)]
     gpu_layers: Option<usize>,
     /// Use the GPU whose name contains this, as `redpoll info` lists it; implies `--gpu-layers all`
     #[arg(long, value_name = "NAME")]
     gpu: Option<String>,
+    /// The most tokens in a text [default: the model's own limit]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+    /// The most memory to use, such as 4G [default: what the machine allows]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
 }
 
 impl LoadArgs {
@@ -65,15 +76,35 @@ impl LoadArgs {
             None => options,
         }
     }
-}
 
-impl ModelArgs {
-    pub fn load(&self) -> anyhow::Result<Model> {
-        self.load_with(&self.options())
+    /// Those that load a model with `load`, within the memory budget.
+    pub fn budgeted(&self, load: LoadOptions) -> Result<EngineOptions> {
+        Ok(EngineOptions::default()
+            .load(load)
+            .with_json(&json!({"memory": self.memory, "context": self.context}))?)
     }
 
-    pub fn load_with(&self, options: &LoadOptions) -> anyhow::Result<Model> {
-        Ok(Model::load(&self.model, options)?)
+    pub fn engine_options(&self, language: &LanguageArgs) -> Result<EngineOptions> {
+        self.budgeted(language.apply(self.options())?)
+    }
+}
+
+fn parse_layers(text: &str) -> Result<usize, &'static str> {
+    let count = if text.eq_ignore_ascii_case("all") { Ok(usize::MAX) } else { text.parse() };
+    count.map_err(|_| "expected a number of layers, or `all`")
+}
+
+/// A model, and the engine that runs it.
+pub struct Loaded {
+    pub engine: Engine,
+    pub model: Model,
+}
+
+impl Loaded {
+    pub fn new(name: &Path, options: &EngineOptions) -> Result<Self> {
+        let engine = Engine::new(options)?;
+        let _spinner = progress::loading(name);
+        Ok(Self { model: engine.load(name)?, engine })
     }
 }
 

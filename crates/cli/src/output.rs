@@ -5,13 +5,14 @@ use std::{
     env,
     fmt::Display,
     io::{self, IsTerminal, Write},
-    ops::ControlFlow,
     sync::atomic::{AtomicBool, Ordering},
+    task::Poll,
 };
 
 use anyhow::Result;
-use redpoll::{Completion, Event, Request, Scheduler};
-use serde_json::Value;
+use redpoll::{Completion, Stream, StreamEvent};
+use serde::Serialize;
+use serde_json::json;
 
 pub const LIMIT_REACHED: &str = "The text was cut short by --max-tokens or the end of the context.";
 
@@ -35,10 +36,15 @@ pub fn note(message: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&message.to_string()).replace(LINE_ENDS, " "));
 }
 
+/// Writes one line to stdout.
+pub fn print_line(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", printable(&text.to_string()).replace(LINE_ENDS, " "))
+}
+
 /// JSON that is one line to every reader, with its end.
-pub fn json_line(value: &Value) -> String {
+pub fn json_line(value: &impl Serialize) -> String {
     let mut line = String::new();
-    for c in value.to_string().chars() {
+    for c in serde_json::to_string(value).expect("every key is a string").chars() {
         // JSON lets DEL and the C1 controls through, and terminals obey them.
         if c.is_control() || LINE_ENDS.contains(&c) {
             line += &format!("\\u{:04x}", u32::from(c));
@@ -50,7 +56,7 @@ pub fn json_line(value: &Value) -> String {
 }
 
 /// Writes one line of JSON to stdout.
-pub fn print_json(value: &Value) -> io::Result<()> {
+pub fn print_json(value: &impl Serialize) -> io::Result<()> {
     io::stdout().write_all(json_line(value).as_bytes())
 }
 
@@ -71,45 +77,60 @@ pub fn timings(completion: &Completion) -> String {
     )
 }
 
-/// Runs a request until it ends, `interrupted` is set or stdout is closed. The answer goes to stdout,
-/// and the reasoning to stderr, dimmed on a terminal.
-pub fn stream(scheduler: &mut Scheduler, request: Request, interrupted: &AtomicBool) -> Result<Completion> {
+/// Runs a request until it ends, `interrupted` is set or stdout is closed. The answer goes to stdout, with a line
+/// of JSON for each tool call, and the reasoning to stderr, dimmed on a terminal.
+pub fn show(stream: Stream, interrupted: &AtomicBool) -> Result<Completion> {
     let has_colour = env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let (mut answer, mut reasoning) =
-        (Stream::new(io::stdout(), false), Stream::new(io::stderr(), has_colour));
-    let mut written = Ok(());
-    // Losing the reasoning is no cause to lose the answer, so stderr's errors are dropped.
-    let completion = scheduler.run(request, |event| {
+    let mut answer = Printer::new(io::stdout(), false);
+    // Losing the reasoning is no cause to lose the answer, so its errors are dropped.
+    let mut reasoning = Printer::new(io::stderr(), has_colour);
+    let mut call_end = "";
+    loop {
+        if interrupted.load(Ordering::Relaxed) {
+            stream.cancel();
+        }
+        let Poll::Ready(Some(event)) = stream.poll() else { continue };
         match event {
-            Event::Reasoning(text) => drop(reasoning.write(text)),
-            Event::Text(text) if written.is_ok() => {
+            StreamEvent::Reasoning(text) => drop(reasoning.write(&text)),
+            StreamEvent::Text(text) | StreamEvent::ToolArguments { piece: text, .. } => {
                 drop(reasoning.end_line());
-                written = answer.write(text);
+                answer.write(&text)?;
+            }
+            StreamEvent::ToolCall { name, .. } => {
+                drop(reasoning.end_line());
+                answer.write(call_end)?;
+                answer.end_line()?;
+                answer.write(&format!("{{\"name\": {}, \"arguments\": ", json!(name)))?;
+                call_end = "}";
+            }
+            StreamEvent::Finished(result) => {
+                drop(reasoning.end_line());
+                answer.write(call_end)?;
+                answer.end_line()?;
+                return Ok(*result?);
             }
             _ => {}
         }
-        let stops = written.is_err() || interrupted.load(Ordering::Relaxed);
-        if stops { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    });
-    drop(reasoning.end_line());
-    written.and_then(|()| answer.end_line())?;
-    Ok(completion?)
+    }
 }
 
-struct Stream<W> {
+struct Printer<W> {
     writer: W,
     is_terminal: bool,
     is_dim: bool,
     is_mid_line: bool,
 }
 
-impl<W: Write + IsTerminal> Stream<W> {
+impl<W: Write + IsTerminal> Printer<W> {
     fn new(writer: W, wants_dim: bool) -> Self {
         let is_terminal = writer.is_terminal();
         Self { writer, is_terminal, is_dim: wants_dim && is_terminal, is_mid_line: false }
     }
 
     fn write(&mut self, text: &str) -> io::Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
         self.is_mid_line = !text.ends_with('\n');
         let text = if self.is_terminal { printable(text) } else { text.into() };
         if self.is_dim {

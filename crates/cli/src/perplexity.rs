@@ -7,12 +7,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use redpoll::{LoadOptions, Model, Runner, internal};
+use redpoll::{Comparison, LoadOptions, Runner};
 use serde_json::json;
 
 use crate::{
     input::{self, Input},
-    model::ModelArgs,
+    model::{Loaded, ModelArgs},
     output::print_json,
     progress,
     text::TokenizerArg,
@@ -28,7 +28,7 @@ pub struct Perplexity {
     /// Compare with this model, which is loaded as it is: --quant, --lora and --state are not applied to it
     #[arg(long, value_name = "MODEL")]
     against: Option<PathBuf>,
-    /// Start afresh after this many tokens [default: 2048 or the context for Llama, never for RWKV]
+    /// Start afresh after this many tokens [default: 2048 or the context; never if there is none]
     #[arg(long, value_name = "N")]
     window: Option<usize>,
     #[command(flatten)]
@@ -43,14 +43,16 @@ impl Perplexity {
         let text =
             Input::read(&self.text_file)?.text_with_lf().with_context(|| input::name(&self.text_file))?;
         let threads = self.model.threads;
-        let mut runner = Runner::new(&self.tokenizer.load(&self.model, None)?, threads);
-        let options = LoadOptions::default().threads(threads).on_download(progress::downloads());
-        let reference = self.against.map(|name| Model::load(name, &options)).transpose()?;
-        let mut reference = reference.map(|model| Runner::new(&model, threads));
+        let mut runner = Runner::new(&self.tokenizer.load(&self.model)?.model, threads);
+        let options = self
+            .model
+            .budgeted(LoadOptions::default().threads(threads).on_download(progress::downloads()))?;
+        let reference = self.against.map(|name| Loaded::new(&name, &options)).transpose()?;
+        let mut reference = reference.map(|loaded| Runner::new(&loaded.model, threads));
 
         let bar = progress::bar(0, "{pos}/{len} tokens");
         let judgement =
-            internal::judge(&mut runner, reference.as_mut(), &text, self.window, |done, total| {
+            redpoll::perplexity(&mut runner, reference.as_mut(), &text, self.window, |done, total| {
                 bar.set_length(total as u64);
                 bar.set_position(done as u64);
             })?;
@@ -62,7 +64,7 @@ impl Perplexity {
             ("perplexity", json!(judgement.loss.exp()), format!("{:.4}", judgement.loss.exp())),
             ("bits_per_byte", json!(bits_per_byte), format!("{bits_per_byte:.4}")),
         ];
-        if let Some(internal::Comparison { reference_loss, kl, top_agreement }) = judgement.comparison {
+        if let Some(Comparison { reference_loss, kl, top_agreement, .. }) = judgement.comparison {
             figures.extend([
                 ("reference_perplexity", json!(reference_loss.exp()), format!("{:.4}", reference_loss.exp())),
                 ("mean_kl", json!(kl), format!("{kl:.3e} nats")),
@@ -70,7 +72,9 @@ impl Perplexity {
             ]);
         }
         if self.json {
-            return Ok(print_json(&figures.into_iter().map(|(key, value, _)| (key, value)).collect())?);
+            return Ok(print_json(
+                &figures.into_iter().map(|(key, value, _)| (key, value)).collect::<serde_json::Value>(),
+            )?);
         }
         for (key, _, shown) in figures {
             writeln!(io::stdout(), "{:22}{shown}", key.replace('_', " "))?;

@@ -2,21 +2,37 @@
 
 use std::{
     io::{self, IsTerminal},
-    sync::Mutex,
+    path::Path,
+    sync::{LazyLock, Mutex},
     time::{Duration, Instant},
 };
 
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use redpoll::{DownloadProgress, DownloadStage};
 
 use crate::output::{note, printable};
 
+/// Keeps bars that are shown together from overwriting each other.
+static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
 /// A bar that is cleared when it is dropped. `counts` is a template for the figures beside it.
 pub fn bar(total: u64, counts: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counts} {{eta}}"));
-    ProgressBar::new(total)
-        .with_style(style.expect("the template is valid"))
-        .with_finish(ProgressFinish::AndClear)
+    styled(total, &format!("{{msg}} {{wide_bar}} {counts} {{eta}}"))
+}
+
+fn styled(total: u64, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    SCREEN.add(ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear))
+}
+
+/// Shows that a model is being loaded, and for how long, until it is dropped.
+pub fn loading(name: &Path) -> ProgressBar {
+    let spinner = styled(0, "{spinner} {elapsed} loading {wide_msg}");
+    if !spinner.is_hidden() {
+        spinner.set_message(printable(&name.to_string_lossy()).into_owned());
+        spinner.enable_steady_tick(Duration::from_millis(100));
+    }
+    spinner
 }
 
 /// Counts the lines of a long job: in a bar, or without a terminal, in a note now and then for the job's log.

@@ -2,28 +2,32 @@
 
 use std::{
     io::{self, IsTerminal},
-    ops::ControlFlow,
     path::PathBuf,
     sync::atomic::AtomicBool,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, value_parser};
 use redpoll::{FinishReason, GenerateOptions, Request};
+use serde_json::{Value, json};
 
 use crate::{
     batch::{self, Batch},
     cache::CacheArgs,
     input::{self, Input},
-    model::ModelArgs,
+    model::{Loaded, ModelArgs},
     output,
-    sampling::SamplingArgs,
+    sampling::{RequestArgs, SamplingArgs},
     text::PromptArgs,
 };
 
 /// Answer a prompt, or continue a text
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("prints_json").args(["json", "batch"]).multiple(true)))]
+#[command(
+    group(ArgGroup::new("prints_json").args(["json", "batch"]).multiple(true)),
+    mut_arg("logprobs", |flag| flag.requires("prints_json")),
+    mut_arg("prompt_logprobs", |flag| flag.requires("prints_json")),
+)]
 pub struct Run {
     #[command(flatten)]
     model: ModelArgs,
@@ -32,12 +36,6 @@ pub struct Run {
     /// Print one JSON object instead of streaming the text
     #[arg(long)]
     json: bool,
-    /// Add each token's log-probability to the JSON, with the N likeliest alternatives
-    #[arg(long, value_name = "N", requires = "prints_json")]
-    logprobs: Option<usize>,
-    /// Answer in JSON that is valid under the JSON Schema in this file
-    #[arg(long, value_name = "FILE")]
-    schema: Option<PathBuf>,
     /// Run a JSON Lines file of prompts together, and print a line of JSON for each
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     batch: Option<PathBuf>,
@@ -55,55 +53,70 @@ pub struct Run {
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
+    request: RequestArgs,
+    #[command(flatten)]
     cache: CacheArgs,
 }
 
 impl Run {
-    pub fn run(mut self) -> Result<()> {
-        let base = self.base_options()?;
-        let Some(path) = &self.batch else { return self.run_one(base) };
-        let input = Input::read(path)?;
-        let lines = batch::lines(&input)?;
-        // Loading can take minutes.
-        let results =
-            self.output.as_deref().map(|path| batch::open_results(path, self.resume, &lines)).transpose()?;
-        let model = self.text.load(&self.model)?;
-        // A bad option is no line's fault.
-        Request::new(&model, self.text.wrap("?"), &self.sampling.apply(base.clone()))?;
-        let scheduler = self.cache.scheduler(&model, self.model.threads, false)?;
-        let batch = Batch { model: &model, text: &self.text, sampling: &self.sampling, base };
-        batch.run(&lines, results, scheduler.max_batch(self.parallel.into()), self.parallel.into())
+    pub fn run(self) -> Result<()> {
+        let options = self.options()?;
+        match self.batch.clone() {
+            Some(path) => self.run_batch(&Input::read(&path)?, options),
+            None => self.run_one(&options),
+        }
     }
 
-    /// The options that a line of a batch cannot change.
-    fn base_options(&self) -> Result<GenerateOptions> {
-        let options = GenerateOptions::default().logprobs(self.logprobs);
-        let Some(path) = &self.schema else { return Ok(options) };
-        let others_read_stdin = match &self.batch {
+    fn options(&self) -> Result<GenerateOptions> {
+        let mut stdin_is_taken = match &self.batch {
             Some(batch) => batch == "-",
             None => matches!(self.prompt.as_deref(), None | Some("-")),
         };
-        if path == "-" && others_read_stdin {
-            bail!("the schema and the prompt cannot both come from stdin");
+        let mut request = self.request.clone();
+        for name in ["json_schema", "tools"] {
+            let Some(Value::String(path)) = request.0.get(name).cloned() else { continue };
+            ensure!(
+                !(path == "-" && stdin_is_taken),
+                "only one of the prompt, the schema and the tools can come from stdin"
+            );
+            stdin_is_taken |= path == "-";
+            let value = serde_json::from_str(&input::text(path.as_ref())?)
+                .with_context(|| format!("{path} is not JSON"))?;
+            request.0.insert(name.into(), value);
         }
-        Ok(options.json_schema(input::text(path)?))
+        self.text.options_over(request.options()?, self.sampling.0.clone())
     }
 
-    fn run_one(mut self, base: GenerateOptions) -> Result<()> {
-        let (text, model) = (self.prompt_text()?, self.text.load(&self.model)?);
-        let options = SamplingArgs::combine_over(base, &[&self.sampling], |text| self.text.wrap(text))?;
-        let request = Request::new(&model, self.text.prompt(&text)?, &options)?;
-        let mut scheduler = self.cache.scheduler(&model, self.model.threads, true)?;
-        let completion = if self.json {
-            let completion = scheduler.run(request, |_| ControlFlow::Continue(()))?;
-            let mut report = redpoll::internal::json::completion(&completion);
+    fn load(&mut self) -> Result<Loaded> {
+        let options = self.model.engine_options(&self.text.language)?;
+        self.text.load(&self.model, &options.cache(self.cache.options()).max_batch(self.parallel.into()))
+    }
+
+    fn run_batch(mut self, input: &Input, options: GenerateOptions) -> Result<()> {
+        let lines = batch::lines(input)?;
+        // Loading can take minutes.
+        let results =
+            self.output.as_deref().map(|path| batch::open_results(path, self.resume, &lines)).transpose()?;
+        let Loaded { engine, model } = self.load()?;
+        // A bad option is no line's fault.
+        self.text.check(&model, &options)?;
+        let batch = Batch { engine, model, text: &self.text, options, parallel: self.parallel.into() };
+        batch.run(&lines, results)
+    }
+
+    fn run_one(mut self, options: &GenerateOptions) -> Result<()> {
+        let text = self.prompt_text()?;
+        // No later prompt could use it.
+        self.cache.cache_size.get_or_insert(0);
+        let Loaded { engine, model } = self.load()?;
+        let stream = engine.submit(Request::new(&model, self.text.prompt(&text)?, options)?);
+        let completion =
+            if self.json { stream.finish()? } else { output::show(stream, &AtomicBool::new(false))? };
+        if self.json {
+            let mut report = json!(completion);
             report["gpu_layers"] = model.info().gpu_layers.into();
             output::print_json(&report)?;
-            completion
-        } else {
-            output::stream(&mut scheduler, request, &AtomicBool::new(false))?
-        };
-        if completion.finish_reason == FinishReason::Length && !self.json {
+        } else if completion.finish_reason == FinishReason::Length {
             output::note(output::LIMIT_REACHED);
         }
         output::note(output::timings(&completion));

@@ -1,143 +1,137 @@
-//! The arguments that say how to generate. A line of a batch takes them too.
+//! A flag for each of the engine's generation options, made from its table of them.
 
-use std::collections::BTreeMap;
+use anyhow::Result;
+use clap::{
+    Arg, ArgAction, ArgMatches, Command,
+    builder::{BoolishValueParser, TypedValueParser},
+    value_parser,
+};
+use redpoll::{GenerateOptions, Setting, SettingKind};
+use serde_json::{Map, Value, json};
 
-use anyhow::{Result, bail};
-use redpoll::{GenerateOptions, Prompt};
-use serde::{Deserialize, Deserializer};
+/// The options that belong to one request, and make no sense as the defaults of a chat or a server.
+const FOR_ONE_REQUEST: [&str; 9] = [
+    "logprobs",
+    "prompt_logprobs",
+    "json_schema",
+    "json_object",
+    "tools",
+    "tool_choice",
+    "allowed_tools",
+    "parallel_tool_calls",
+    "continue_final_message",
+];
 
-#[derive(Clone, Default, clap::Args, Deserialize)]
-#[command(next_help_heading = "Generation (defaults come from the model)")]
-#[serde(default, deny_unknown_fields)]
-pub struct SamplingArgs {
-    /// The most tokens to generate [default: 4096, or 512 for raw text]
-    #[arg(long, short = 'n', value_name = "N")]
-    max_tokens: Option<usize>,
-    /// Divide the logits by this; 0 is greedy
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-    /// Keep this many of the likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "N")]
-    top_k: Option<usize>,
-    /// Keep the likeliest tokens up to this total probability; 1 keeps all
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-    /// Keep the tokens at least P times as likely as the likeliest
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
-    /// Keep the most typical tokens up to this total probability
-    #[arg(long, value_name = "P")]
-    typical_p: Option<f32>,
-    /// Divide the logits of recent tokens by this; 1 is off
-    #[arg(long, value_name = "X")]
-    repeat_penalty: Option<f32>,
-    /// How many tokens are recent for the repeat penalty [default: 64]
-    #[arg(long, value_name = "N")]
-    repeat_window: Option<usize>,
-    /// Take this from the logit of every token generated so far
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    presence_penalty: Option<f32>,
-    /// Take this from a token's logit for each time it was generated
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    frequency_penalty: Option<f32>,
-    /// Multiply the frequency penalty's counts by this after each token
-    #[arg(long, value_name = "X")]
-    penalty_decay: Option<f32>,
-    /// Add to a token's logit; may be repeated
-    #[arg(long, value_name = "ID=BIAS", value_parser = parse_bias)]
-    #[serde(deserialize_with = "pairs")]
-    logit_bias: Vec<(u32, f32)>,
-    /// Never generate these tokens
-    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
-    ban: Vec<u32>,
-    /// End before this text; may be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    #[serde(deserialize_with = "one_or_many")]
-    stop: Vec<String>,
-    /// End before any of these tokens
-    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
-    stop_token: Vec<u32>,
-    /// Make the draws repeatable
-    #[arg(long, value_name = "N")]
-    pub seed: Option<u64>,
-    /// Whether to reason before answering
-    #[arg(long, value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
-    thinking: Option<bool>,
-    /// Reason for at most this many tokens
-    #[arg(long, value_name = "N")]
-    thinking_budget: Option<usize>,
-    /// Steer away from the negative prompt this strongly; 1 is off
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    cfg_scale: Option<f32>,
-    /// What --cfg-scale steers away from; it takes the prompt's place
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    negative_prompt: Option<String>,
+pub type SamplingArgs = Flags<false>;
+pub type RequestArgs = Flags<true>;
+
+/// The options that were given, as the engine's JSON.
+#[derive(Clone, Default)]
+pub struct Flags<const ARE_FOR_ONE_REQUEST: bool>(pub Map<String, Value>);
+
+impl<const ARE_FOR_ONE_REQUEST: bool> Flags<ARE_FOR_ONE_REQUEST> {
+    fn settings() -> impl Iterator<Item = Setting> {
+        GenerateOptions::settings()
+            .filter(|setting| FOR_ONE_REQUEST.contains(&setting.name) == ARE_FOR_ONE_REQUEST)
+    }
+
+    pub fn options(&self) -> Result<GenerateOptions> {
+        Ok(GenerateOptions::default().with_json(&self.0.clone().into())?)
+    }
 }
 
-impl SamplingArgs {
-    /// Puts these settings over `options`, all but guidance.
-    pub fn apply(&self, options: GenerateOptions) -> GenerateOptions {
-        let options = options
-            .max_tokens(self.max_tokens)
-            .temperature(self.temperature)
-            .top_k(self.top_k)
-            .top_p(self.top_p)
-            .min_p(self.min_p)
-            .typical_p(self.typical_p)
-            .repeat_penalty(self.repeat_penalty)
-            .repeat_window(self.repeat_window)
-            .presence_penalty(self.presence_penalty)
-            .frequency_penalty(self.frequency_penalty)
-            .penalty_decay(self.penalty_decay)
-            .seed(self.seed)
-            .thinking(self.thinking)
-            .thinking_budget(self.thinking_budget);
-        let options =
-            self.logit_bias.iter().fold(options, |options, &(id, bias)| options.logit_bias(id, bias));
-        let options = self.ban.iter().copied().fold(options, GenerateOptions::ban);
-        let options = self.stop_token.iter().copied().fold(options, GenerateOptions::stop_token);
-        self.stop.iter().fold(options, GenerateOptions::stop)
+impl<const ARE_FOR_ONE_REQUEST: bool> clap::Args for Flags<ARE_FOR_ONE_REQUEST> {
+    fn augment_args(command: Command) -> Command {
+        let heading = if ARE_FOR_ONE_REQUEST {
+            "Form of the answer"
+        } else {
+            "Generation (defaults come from the model)"
+        };
+        command.args(Self::settings().map(|setting| flag(&setting).help_heading(heading)))
     }
 
-    /// The options of `layers`, each over those before it. `wrap` makes a prompt of a text.
-    pub fn combine(layers: &[&Self], wrap: impl Fn(&str) -> Prompt) -> Result<GenerateOptions> {
-        Self::combine_over(GenerateOptions::default(), layers, wrap)
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl<const ARE_FOR_ONE_REQUEST: bool> clap::FromArgMatches for Flags<ARE_FOR_ONE_REQUEST> {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut flags = Self::default();
+        flags.update_from_arg_matches(matches)?;
+        Ok(flags)
     }
 
-    /// As `combine`, with `base` under them all.
-    pub fn combine_over(
-        base: GenerateOptions,
-        layers: &[&Self],
-        wrap: impl Fn(&str) -> Prompt,
-    ) -> Result<GenerateOptions> {
-        let options = layers.iter().fold(base, |options, layer| layer.apply(options));
-        let scale = layers.iter().rev().find_map(|layer| layer.cfg_scale);
-        match (scale, layers.iter().rev().find_map(|layer| layer.negative_prompt.as_deref())) {
-            (Some(scale), Some(negative)) => Ok(options.guidance(scale, wrap(negative))),
-            (None | Some(1.0), None) => Ok(options),
-            _ => bail!("guidance needs both --cfg-scale and --negative-prompt"),
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        for setting in Self::settings() {
+            let Some(values) = matches.get_many::<Value>(setting.name) else { continue };
+            let mut values = values.cloned();
+            let value = match setting.kind {
+                _ if setting.name == "logit_bias" => {
+                    values.map(|pair| (pair[0].to_string(), pair[1].clone())).collect()
+                }
+                SettingKind::Texts | SettingKind::Tokens => values.collect(),
+                _ => values.next().unwrap_or_default(),
+            };
+            self.0.insert(setting.name.into(), value);
         }
+        Ok(())
     }
 }
 
-fn parse_bias(text: &str) -> Result<(u32, f32), &'static str> {
-    let parsed = text.split_once('=').and_then(|(id, bias)| Some((id.parse().ok()?, bias.parse().ok()?)));
-    parsed.ok_or("expected a token id and a number, such as 11=-2.5")
-}
-
-fn pairs<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<(u32, f32)>, D::Error> {
-    Ok(BTreeMap::deserialize(input)?.into_iter().collect())
-}
-
-fn one_or_many<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a string or a list of strings")]
-    enum Strings {
-        One(String),
-        Many(Vec<String>),
+/// Each flag parses to a JSON value.
+fn flag(setting: &Setting) -> Arg {
+    let flag =
+        Arg::new(setting.name).long(setting.name.replace('_', "-")).help(setting.help.trim_end_matches('.'));
+    let text = |flag: Arg, name| {
+        flag.value_name(name).value_parser(clap::builder::StringValueParser::new().map(Value::from))
+    };
+    let switch = |flag: Arg| {
+        flag.value_name("on|off")
+            .value_parser(BoolishValueParser::new().map(Value::from))
+            .hide_possible_values(true)
+    };
+    let count = |flag: Arg| flag.value_name("N").value_parser(value_parser!(u64).map(Value::from));
+    match (setting.name, setting.kind) {
+        ("max_tokens", _) => count(flag).short('n'),
+        ("thinking", _) => switch(flag),
+        ("json_schema", _) => text(flag, "FILE")
+            .long("schema")
+            .help("Answer in JSON that is valid under the JSON Schema in this file"),
+        ("tools", _) => text(flag, "FILE").help("Offer the tools in this file, a JSON list"),
+        ("logit_bias", _) => (flag.value_name("ID=BIAS").value_parser(parse_bias).action(ArgAction::Append))
+            .help("Add to a token's logit; may be repeated"),
+        ("negative_prompt", _) | (_, SettingKind::Text) => text(flag, "TEXT").allow_hyphen_values(true),
+        (_, SettingKind::Texts) => text(flag, "TEXT").allow_hyphen_values(true).action(ArgAction::Append),
+        (_, SettingKind::Tokens) => {
+            count(flag).value_name("ID,...").value_delimiter(',').action(ArgAction::Append)
+        }
+        (_, SettingKind::Count) => count(flag),
+        (_, SettingKind::Number) => {
+            flag.value_name("X").value_parser(parse_number).allow_negative_numbers(true)
+        }
+        (_, SettingKind::Flag) => {
+            switch(flag).num_args(0..=1).require_equals(true).default_missing_value("on")
+        }
+        _ => flag
+            .value_name("JSON")
+            .value_parser(clap::builder::StringValueParser::new().map(|text| json_or_text(&text))),
     }
-    Ok(match Strings::deserialize(input)? {
-        Strings::One(text) => vec![text],
-        Strings::Many(texts) => texts,
-    })
+}
+
+pub fn json_or_text(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|_| text.into())
+}
+
+/// JSON has no infinity, but its limits become one again as `f32`. NaN stays text, which the engine refuses.
+fn parse_number(text: &str) -> Result<Value> {
+    let number: f64 = text.parse()?;
+    Ok(if number.is_nan() { text.into() } else { number.clamp(f64::MIN, f64::MAX).into() })
+}
+
+fn parse_bias(text: &str) -> Result<Value, &'static str> {
+    let pair = text
+        .split_once('=')
+        .and_then(|(id, bias)| Some(json!([id.parse::<u32>().ok()?, parse_number(bias).ok()?])));
+    pair.ok_or("expected a token id and a number, such as 11=-2.5")
 }

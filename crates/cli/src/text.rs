@@ -3,9 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use redpoll::{LoadOptions, Message, Model, Prompt, RoleNames};
+use redpoll::{EngineOptions, GenerateOptions, LoadOptions, Message, Model, Prompt, Request, RoleNames};
+use serde_json::{Map, Value};
 
-use crate::{model::ModelArgs, output::note};
+use crate::{
+    input::Input,
+    model::{Loaded, ModelArgs},
+    output::note,
+};
 
 #[derive(clap::Args)]
 pub struct TokenizerArg {
@@ -15,15 +20,16 @@ pub struct TokenizerArg {
 }
 
 impl TokenizerArg {
-    pub fn options(&self, model: &ModelArgs) -> LoadOptions {
-        self.tokenizer.iter().fold(model.options(), |options, name| options.tokenizer(name))
+    pub fn apply(&self, options: LoadOptions) -> LoadOptions {
+        match &self.tokenizer {
+            Some(name) => options.tokenizer(name),
+            None => options,
+        }
     }
 
-    /// Loads a model that is to read text.
-    pub fn load(&self, model: &ModelArgs, names: Option<RoleNames>) -> Result<Model> {
-        model.load_with(
-            &names.into_iter().fold(self.options(model), |options, names| options.role_names(names)),
-        )
+    /// Loads a model that is to read plain text.
+    pub fn load(&self, model: &ModelArgs) -> Result<Loaded> {
+        Loaded::new(&model.model, &model.budgeted(self.apply(model.options()))?)
     }
 }
 
@@ -32,6 +38,9 @@ impl TokenizerArg {
 pub struct LanguageArgs {
     #[command(flatten)]
     tokenizer: TokenizerArg,
+    /// Use the Jinja chat template in this file instead of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
     /// The user's name in RWKV's template [default: User]
     #[arg(long, value_name = "NAME")]
     user_name: Option<String>,
@@ -47,9 +56,10 @@ pub struct LanguageArgs {
 }
 
 impl LanguageArgs {
-    pub fn apply(&self, mut options: LoadOptions) -> Result<LoadOptions> {
-        if let Some(name) = &self.tokenizer.tokenizer {
-            options = options.tokenizer(name);
+    pub fn apply(&self, options: LoadOptions) -> Result<LoadOptions> {
+        let mut options = self.tokenizer.apply(options);
+        if let Some(path) = &self.chat_template {
+            options = options.chat_template(Input::read(path)?.text_with_lf()?);
         }
         if let Some(names) = self.role_names() {
             options = options.role_names(names);
@@ -75,7 +85,7 @@ impl LanguageArgs {
 #[command(next_help_heading = "Prompt")]
 pub struct PromptArgs {
     #[command(flatten)]
-    language: LanguageArgs,
+    pub language: LanguageArgs,
     /// Continue the text as it is, without the chat template
     #[arg(long)]
     pub raw: bool,
@@ -89,13 +99,37 @@ pub struct PromptArgs {
 
 impl PromptArgs {
     /// Turns `raw` on for a model that can take nothing else.
-    pub fn load(&mut self, model: &ModelArgs) -> Result<Model> {
-        let model = model.load_with(&self.language.apply(model.options())?)?;
-        if !model.has_chat_template()? && !self.raw && self.system.is_none() {
+    pub fn load(&mut self, model: &ModelArgs, options: &EngineOptions) -> Result<Loaded> {
+        let loaded = Loaded::new(&model.model, options)?;
+        if !loaded.model.has_chat_template()? && !self.raw && self.system.is_none() {
             note("The model has no chat template, so it continues the text, as with --raw.");
             self.raw = true;
         }
-        Ok(model)
+        Ok(loaded)
+    }
+
+    /// Puts `fields` over `options`. A negative prompt has placeholders too.
+    pub fn options_over(
+        &self,
+        options: GenerateOptions,
+        mut fields: Map<String, Value>,
+    ) -> Result<GenerateOptions> {
+        if let Some(Value::String(text)) = fields.get_mut("negative_prompt") {
+            *text = self.filled(text);
+        }
+        Ok(options.with_json(&fields.into())?)
+    }
+
+    /// Fails if `options` can suit no prompt, whatever other options come with it.
+    pub fn check(&self, model: &Model, options: &GenerateOptions) -> Result<()> {
+        const NEED_OTHERS: [&str; 5] =
+            ["cfg_scale", "negative_prompt", "tool_choice", "allowed_tools", "continue_final_message"];
+        match Request::new(model, self.wrap("?"), options) {
+            Err(error) if !error.field().is_some_and(|field| NEED_OTHERS.contains(&field)) => {
+                Err(error.into())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The messages before the user's first.

@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use redpoll::{LoadOptions, Tokenizer, internal};
-use serde_json::json;
+use redpoll::{LoadOptions, Tokenizer};
 
 use crate::{input, output, progress};
 
@@ -23,10 +22,10 @@ impl Tokenize {
     pub fn run(self) -> Result<()> {
         let tokenizer = match self.model {
             Some(model) => {
-                internal::tokenizer_of(&model, &LoadOptions::default().on_download(progress::downloads()))?
+                Tokenizer::of_model(&model, &LoadOptions::default().on_download(progress::downloads()))?
             }
             None => Tokenizer::open(self.tokenizer.unwrap_or_default())?,
         };
-        Ok(output::print_json(&json!(tokenizer.encode(&input::text("-".as_ref())?)?))?)
+        Ok(output::print_json(&tokenizer.encode(&input::text("-".as_ref())?)?)?)
     }
 }

@@ -5,7 +5,7 @@
 
 use std::{ffi::c_char, mem::MaybeUninit, path::Path, slice};
 
-use redpoll::{GenerateOptions, internal::json};
+use redpoll::{GenerateOptions, Message, Prompt};
 use serde_json::Value;
 
 use crate::{
@@ -34,8 +34,17 @@ impl CText {
             .map_err(|error| Failure::argument(format!("the {name} are not valid JSON: {error}")))
     }
 
-    pub fn generate_options(&self, is_chat: bool) -> Result<GenerateOptions> {
-        Ok(json::generate_options(&self.json("options")?, is_chat)?)
+    pub fn generate_options(&self) -> Result<GenerateOptions> {
+        Ok(GenerateOptions::default().with_json(&self.json("options")?)?)
+    }
+
+    pub fn messages(&self) -> Result<Vec<Message>> {
+        Ok(Prompt::messages_from_json(&self.json("messages")?)?)
+    }
+
+    pub fn strings(&self, name: &str) -> Result<Vec<String>> {
+        serde_json::from_value(self.json(name)?)
+            .map_err(|_| Failure::argument(format!("the {name} must be a list of strings")))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use serde_json::Value;
+use serde::Serialize;
 
 /// `redpoll_buffer`. It is stored as words for their alignment, and a zero byte follows its content.
 pub struct Buffer {
@@ -19,8 +19,8 @@ impl Buffer {
         Self { words, size: text.len() }
     }
 
-    pub fn json(value: &Value) -> Self {
-        Self::text(&value.to_string())
+    pub fn json(value: &impl Serialize) -> Self {
+        Self::text(&serde_json::json!(value).to_string())
     }
 
     pub fn words(words: impl IntoIterator<Item = u32>) -> Self {

@@ -1,6 +1,6 @@
 //! Conversations, as values that never change.
 
-use redpoll::internal::json;
+use redpoll::Prompt;
 
 use crate::{
     arguments::{CText, Out, free, given, produce},
@@ -25,7 +25,7 @@ extern "C" fn redpoll_conversation_new(
 ) -> Status {
     produce(out, || {
         let (model, opening) = (given(model, "model")?.clone(), opening.json("messages")?);
-        let opening = if opening.is_null() { Vec::new() } else { json::messages(&opening)? };
+        let opening = if opening.is_null() { Vec::new() } else { Prompt::messages_from_json(&opening)? };
         Ok(Conversation { turns: redpoll::Conversation::new(&model.weights, opening), model })
     })
 }
@@ -40,8 +40,10 @@ extern "C" fn redpoll_conversation_reply(
     produce(stream, || {
         let conversation = given(conversation, "conversation")?;
         let mut next = conversation.clone();
-        json::messages(&messages.json("messages")?)?.into_iter().for_each(|message| next.turns.push(message));
-        let request = next.turns.request(&options.generate_options(true)?)?;
+        for message in messages.messages()? {
+            next.turns.push(message);
+        }
+        let request = next.turns.request(&options.generate_options()?)?;
         Ok(Stream::generating(&conversation.model, request, Some(Sequel::Conversation(next))))
     })
 }
@@ -69,7 +71,7 @@ extern "C" fn redpoll_conversation_messages(
 ) -> Status {
     produce(out, || {
         let messages = given(conversation, "conversation")?.turns.messages();
-        Ok(Buffer::json(&messages.iter().map(json::message).collect()))
+        Ok(Buffer::json(&Prompt::Messages(messages.into())))
     })
 }
 

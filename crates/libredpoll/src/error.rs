@@ -23,6 +23,7 @@ pub enum Code {
     Device = 7,
     Download = 8,
     Cancelled = 9,
+    OutOfMemory = 10,
 }
 
 /// `redpoll_error`.
@@ -58,6 +59,7 @@ impl From<redpoll::Error> for Failure {
             ErrorKind::Device => Code::Device,
             ErrorKind::Download => Code::Download,
             ErrorKind::Cancelled => Code::Cancelled,
+            ErrorKind::OutOfMemory => Code::OutOfMemory,
             _ => Code::Internal,
         };
         Self::new(code, error)

@@ -15,6 +15,7 @@ mod model;
 mod state;
 mod stream;
 mod tokenizer;
+mod vectors;
 
 use std::ffi::c_char;
 

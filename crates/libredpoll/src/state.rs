@@ -1,6 +1,6 @@
 //! RWKV's states, as values that never change.
 
-use redpoll::internal::Transcript;
+use redpoll::Transcript;
 
 use crate::{
     arguments::{CArray, CText, Out, free, given, produce},
@@ -44,7 +44,7 @@ unsafe extern "C" fn redpoll_state_generate(
         let State { model, transcript } = given(state, "state")?;
         // SAFETY: the size came with the pointer.
         let text = unsafe { text.text(size) }?;
-        let (request, transcript) = transcript.request(text, &options.generate_options(false)?)?;
+        let (request, transcript) = transcript.request(text, &options.generate_options()?)?;
         Ok(Stream::generating(
             model,
             request,
@@ -65,7 +65,7 @@ extern "C" fn redpoll_stream_state(stream: Option<&Stream>, state: Out<'_, State
 extern "C" fn redpoll_state_export(state: Option<&State>, floats: Out<'_, Buffer>) -> Status {
     produce(floats, || {
         let State { model, transcript } = given(state, "state")?;
-        Ok(Buffer::floats(model.scheduler.with_runner(|runner| transcript.flat_state(runner))?))
+        Ok(Buffer::floats(model.engine.with_runner(&model.weights, |runner| transcript.flat_state(runner))?))
     })
 }
 
@@ -73,7 +73,7 @@ extern "C" fn redpoll_state_export(state: Option<&State>, floats: Out<'_, Buffer
 extern "C" fn redpoll_state_hidden(state: Option<&State>, floats: Out<'_, Buffer>) -> Status {
     produce(floats, || {
         let State { model, transcript } = given(state, "state")?;
-        Ok(Buffer::floats(model.scheduler.with_runner(|runner| transcript.hidden(runner))?))
+        Ok(Buffer::floats(model.engine.with_runner(&model.weights, |runner| transcript.hidden(runner))?))
     })
 }
 

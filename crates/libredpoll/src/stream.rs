@@ -1,35 +1,24 @@
-//! Work that advances as it is polled: generating, and embedding.
+//! Work that advances as it is polled: generating, embedding and reranking.
 
 use std::{
     mem::MaybeUninit,
-    sync::{
-        Mutex, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Mutex, OnceLock},
     task::Poll,
 };
 
-use redpoll::{
-    Completion, Pooling, Request,
-    internal::{
-        self, Embedder, SharedScheduler, StreamEvent,
-        json::{self, Field, Fields},
-    },
-};
+use redpoll::{Completion, Request, StreamEvent};
+use serde_json::json;
 
 use crate::{
     arguments::{CArray, CText, Out, free, given, produce},
     boundary::lock,
     buffer::Buffer,
     conversation::Conversation,
-    error::{Code, Failure, Result, Status, attempt},
+    error::{Failure, Result, Status, attempt},
     model::Model,
     state::State,
+    vectors::Floats,
 };
-
-/// The tokens that an embedding reads in one poll: enough for the matrix kernels' full speed, and few
-/// enough that other streams do not stall.
-const EMBEDDING_ROWS: usize = 64;
 
 /// `REDPOLL_EVENT_*`.
 #[derive(Clone, Copy)]
@@ -38,6 +27,8 @@ enum Event {
     Text = 1,
     Reasoning = 2,
     End = 3,
+    ToolCall = 4,
+    ToolArguments = 5,
 }
 
 /// What a completion is added to.
@@ -49,30 +40,23 @@ pub enum Sequel {
 /// `redpoll_stream`.
 pub enum Stream {
     Generation(Box<Generation>),
-    Embedding(Box<Embedding>),
+    Floats(Floats),
 }
 
 pub struct Generation {
-    events: internal::Stream,
+    events: redpoll::Stream,
     /// The sequel before it has the completion, and after.
     begun: Mutex<Option<Sequel>>,
     completed: OnceLock<Sequel>,
 }
 
-pub struct Embedding {
-    scheduler: SharedScheduler,
-    /// `None` after the end.
-    embedder: Mutex<Option<Embedder>>,
-    is_cancelled: AtomicBool,
-}
-
-fn has_ended() -> Failure {
+pub fn has_ended() -> Failure {
     Failure::argument("the stream has ended")
 }
 
 impl Stream {
     pub fn generating(model: &Model, request: Request, sequel: Option<Sequel>) -> Self {
-        let events = model.scheduler.submit(request);
+        let events = model.engine.submit(request);
         Self::Generation(Box::new(Generation {
             events,
             begun: Mutex::new(sequel),
@@ -84,7 +68,7 @@ impl Stream {
     pub fn sequel(&self) -> Option<&Sequel> {
         match self {
             Self::Generation(generation) => generation.completed.get(),
-            Self::Embedding(_) => None,
+            Self::Floats(_) => None,
         }
     }
 }
@@ -95,6 +79,10 @@ impl Generation {
         Ok(match event.ok_or_else(has_ended)? {
             StreamEvent::Text(piece) => Some((Event::Text, Buffer::text(&piece))),
             StreamEvent::Reasoning(piece) => Some((Event::Reasoning, Buffer::text(&piece))),
+            StreamEvent::ToolCall { index, id, name, .. } => {
+                Some((Event::ToolCall, Buffer::json(&json!({"index": index, "id": id, "name": name}))))
+            }
+            StreamEvent::ToolArguments { piece, .. } => Some((Event::ToolArguments, Buffer::text(&piece))),
             StreamEvent::Finished(result) => Some((Event::End, self.complete(*result?))),
             _ => None,
         })
@@ -108,20 +96,7 @@ impl Generation {
             }
             self.completed.get_or_init(|| sequel);
         }
-        Buffer::json(&json::completion(&completion))
-    }
-}
-
-impl Embedding {
-    fn poll(&self) -> Result<Option<(Event, Buffer)>> {
-        let mut place = lock(&self.embedder);
-        let mut embedder = place.take().ok_or_else(has_ended)?;
-        if self.is_cancelled.load(Relaxed) {
-            return Err(Failure::new(Code::Cancelled, "the embedding was cancelled"));
-        }
-        let vectors = self.scheduler.with_runner(|runner| embedder.step(runner, EMBEDDING_ROWS))?;
-        *place = vectors.is_none().then_some(embedder);
-        Ok(vectors.map(|vectors| (Event::End, Buffer::floats(vectors.into_iter().flatten()))))
+        Buffer::json(&completion)
     }
 }
 
@@ -136,7 +111,7 @@ unsafe extern "C" fn redpoll_generate(
     produce(stream, || {
         // SAFETY: the size came with the pointer.
         let (model, text) = (given(model, "model")?, unsafe { text.text(size) }?);
-        let request = Request::new(&model.weights, text, &options.generate_options(false)?)?;
+        let request = Request::new(&model.weights, text, &options.generate_options()?)?;
         Ok(Stream::generating(model, request, None))
     })
 }
@@ -149,38 +124,9 @@ extern "C" fn redpoll_chat(
     stream: Out<'_, Stream>,
 ) -> Status {
     produce(stream, || {
-        let (model, messages) = (given(model, "model")?, json::messages(&messages.json("messages")?)?);
-        let request = Request::new(&model.weights, messages, &options.generate_options(true)?)?;
+        let model = given(model, "model")?;
+        let request = Request::new(&model.weights, messages.messages()?, &options.generate_options()?)?;
         Ok(Stream::generating(model, request, None))
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn redpoll_embed(
-    model: Option<&Model>,
-    texts: CText,
-    options: CText,
-    stream: Out<'_, Stream>,
-) -> Status {
-    produce(stream, || {
-        let (model, options) = (given(model, "model")?, options.json("options")?);
-        let texts = Vec::<String>::read(&texts.json("texts")?)
-            .ok_or_else(|| Failure::argument("the texts must be a list of strings"))?;
-        let mut fields = Fields::new(&options, "the options")?;
-        let pooling = match fields.take::<String>("pooling")?.as_deref() {
-            None | Some("mean") => Pooling::Mean,
-            Some("last") => Pooling::Last,
-            Some("state") => Pooling::State,
-            Some(other) => {
-                return Err(Failure::argument(format!("`pooling` is {other:?}, not mean, last or state")));
-            }
-        };
-        fields.finish()?;
-        Ok(Stream::Embedding(Box::new(Embedding {
-            scheduler: model.scheduler.clone(),
-            embedder: Mutex::new(Some(Embedder::new(&model.weights, texts, pooling)?)),
-            is_cancelled: AtomicBool::new(false),
-        })))
     })
 }
 
@@ -196,7 +142,7 @@ extern "C" fn redpoll_stream_poll(
         let (event, data) = (given(event, "pointer for the event")?, given(data, "pointer for the data")?);
         let polled = match given(stream, "stream")? {
             Stream::Generation(generation) => generation.poll()?,
-            Stream::Embedding(embedding) => embedding.poll()?,
+            Stream::Floats(floats) => floats.poll()?.map(|buffer| (Event::End, buffer)),
         };
         let (kind, buffer) = polled.unzip();
         (*event, *data) = (kind.unwrap_or(Event::Pending) as i32, buffer.map(Box::new));
@@ -208,7 +154,7 @@ extern "C" fn redpoll_stream_poll(
 extern "C" fn redpoll_stream_cancel(stream: Option<&Stream>) {
     match stream {
         Some(Stream::Generation(generation)) => generation.events.cancel(),
-        Some(Stream::Embedding(embedding)) => embedding.is_cancelled.store(true, Relaxed),
+        Some(Stream::Floats(floats)) => floats.cancel(),
         None => {}
     }
 }

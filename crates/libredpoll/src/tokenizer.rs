@@ -1,6 +1,6 @@
 //! Text to token ids and back.
 
-use redpoll::{Tokenizer, internal};
+use redpoll::Tokenizer;
 
 use crate::{
     arguments::{CArray, CText, Out, free, given, produce},
@@ -18,7 +18,7 @@ extern "C" fn redpoll_model_tokenizer(model: Option<&Model>, tokenizer: Out<'_, 
 extern "C" fn redpoll_tokenizer_open(name: CText, tokenizer: Out<'_, Tokenizer>) -> Status {
     produce(tokenizer, || {
         let name = name.path("name")?;
-        Ok(if name.as_os_str() == "20b" { internal::pile_tokenizer() } else { Tokenizer::open(name) }?)
+        Ok(if name.as_os_str() == "20b" { Tokenizer::pile() } else { Tokenizer::open(name) }?)
     })
 }
 

@@ -4,6 +4,7 @@ use pyo3::{
     prelude::*,
     types::{PyBool, PyBytes, PyFloat, PyInt, PyMapping, PyString},
 };
+use redpoll::{GenerateOptions, Message, Prompt};
 use serde_json::{Number, Value};
 
 use crate::error::invalid;
@@ -13,6 +14,16 @@ const MAX_DEPTH: usize = 100;
 
 /// Prompts, messages and options go to the engine as JSON, so that it alone knows their names.
 pub struct Json(pub Value);
+
+impl Json {
+    pub fn messages(&self) -> redpoll::Result<Vec<Message>> {
+        Prompt::messages_from_json(&self.0)
+    }
+
+    pub fn generate_options(&self) -> redpoll::Result<GenerateOptions> {
+        GenerateOptions::default().with_json(&self.0)
+    }
+}
 
 impl FromPyObject<'_, '_> for Json {
     type Error = PyErr;

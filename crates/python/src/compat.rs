@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Mutex};
 
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
-use redpoll::internal::compat;
+use redpoll::compat;
 
 use crate::{arguments::count, error::OrRaise, tokenizer::Tokenizer, waiting::lock};
 

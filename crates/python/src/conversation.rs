@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use redpoll::{Message, internal::json};
-use serde_json::Value;
+use redpoll::{Message, Prompt};
+use serde_json::json;
 
 use crate::{arguments::Json, error::OrRaise, model::Model, state::State, stream::Stream};
 
@@ -16,7 +16,7 @@ impl Conversation {
     #[new]
     fn new(py: Python<'_>, model: &Model, opening: Json, after: Option<&State>) -> PyResult<Self> {
         py.detach(|| {
-            let conversation = redpoll::Conversation::new(&model.model, json::messages(&opening.0)?);
+            let conversation = redpoll::Conversation::new(&model.model, opening.messages()?);
             match after {
                 Some(state) => conversation.after(state.snapshot()),
                 None => Ok(conversation),
@@ -37,7 +37,7 @@ impl Conversation {
 
     /// As JSON.
     fn messages(&self) -> String {
-        self.0.messages().iter().map(json::message).collect::<Value>().to_string()
+        json!(Prompt::Messages(self.0.messages().into())).to_string()
     }
 
     fn dropped_turns(&self) -> usize {
@@ -49,15 +49,15 @@ impl Conversation {
         py.detach(|| {
             let mut next = self.0.clone();
             text.into_iter().for_each(|text| next.push(Message::user(text)));
-            let request = next.request(&json::generate_options(&options.0, !next.is_raw())?)?;
-            Ok(Stream::submit(model, request, Some(next)))
+            let request = next.request(&options.generate_options()?)?;
+            Stream::submit(model, request, Some(next))
         })
         .or_raise()
     }
 
     fn extended(&self, messages: Json) -> PyResult<Self> {
         let mut next = self.0.clone();
-        json::messages(&messages.0).or_raise()?.into_iter().for_each(|message| next.push(message));
+        messages.messages().or_raise()?.into_iter().for_each(|message| next.push(message));
         Ok(Self(next))
     }
 

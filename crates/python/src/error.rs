@@ -13,6 +13,7 @@ mod classes {
     pyo3::import_exception!(redpoll._errors, ContextFullError);
     pyo3::import_exception!(redpoll._errors, DeviceError);
     pyo3::import_exception!(redpoll._errors, DownloadError);
+    pyo3::import_exception!(redpoll._errors, OutOfMemoryError);
 }
 
 pub fn invalid(message: impl ToString) -> PyErr {
@@ -40,6 +41,7 @@ impl<T> OrRaise<T> for redpoll::Result<T> {
                 ErrorKind::ContextFull => classes::ContextFullError::new_err(message),
                 ErrorKind::Device => classes::DeviceError::new_err(message),
                 ErrorKind::Download => classes::DownloadError::new_err(message),
+                ErrorKind::OutOfMemory => classes::OutOfMemoryError::new_err(message),
                 _ => other(message),
             }
         })

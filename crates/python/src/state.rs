@@ -8,14 +8,17 @@ use std::{
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::prelude::*;
-use redpoll::{Output, Segment, internal};
+use redpoll::{Output, Segment, compat};
 
 use crate::{
     arguments::token_ids,
     error::{OrRaise, invalid},
-    model::{Model, SLICE},
+    model::Model,
     waiting::{Signals, lock},
 };
+
+/// The tokens that are read before other threads' work and signals get a turn.
+const SLICE: usize = 256;
 
 #[pyclass(frozen, module = "redpoll._native")]
 pub struct State {
@@ -78,10 +81,7 @@ impl State {
         py.detach(|| {
             self.change(|| {
                 let mut state = lock(&self.value);
-                model
-                    .scheduler
-                    .with_runner(|runner| internal::import_flat(runner, &mut state, flat))
-                    .or_raise()
+                model.with_runner(|runner| compat::import_flat(runner, &mut state, flat)).or_raise()
             })
         })
     }
@@ -95,7 +95,7 @@ impl State {
         let flat = flat.as_slice_mut()?;
         py.detach(|| {
             let state = lock(&self.value);
-            model.scheduler.with_runner(|runner| internal::export_flat(runner, &state, flat))
+            model.with_runner(|runner| compat::export_flat(runner, &state, flat))
         })
         .or_raise()
     }
@@ -146,7 +146,7 @@ fn read(model: &Model, state: &mut redpoll::State, tokens: &[u32], all_logits: b
             false if index + 1 == slices => Output::LastLogits,
             false => Output::Nothing,
         };
-        let step = model.scheduler.with_runner(|runner| {
+        let step = model.with_runner(|runner| {
             logits.extend_from_slice(runner.forward(&mut [Segment::new(state, slice, output)])?.get(0));
             Ok(())
         });

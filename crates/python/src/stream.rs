@@ -3,10 +3,8 @@
 use std::{mem, sync::Mutex, task::Poll};
 
 use pyo3::prelude::*;
-use redpoll::{
-    Completion, Request,
-    internal::{self, StreamEvent, json},
-};
+use redpoll::{Completion, Logprobs, Request, StreamEvent, Tokenizer};
+use serde_json::json;
 
 use crate::{
     conversation::Conversation,
@@ -15,21 +13,39 @@ use crate::{
     waiting::{Signals, lock},
 };
 
-/// A token's id, its log-probability and the likeliest alternatives.
-type Logprob = (u32, f64, Vec<(u32, f64)>);
-
-/// The same number as a completion's JSON has.
-fn widen(logprob: f32) -> f64 {
-    json::number(logprob).as_f64().unwrap_or(f64::NEG_INFINITY)
+/// A token's id, its text and its log-probability, as a completion's JSON has them.
+#[derive(IntoPyObject)]
+struct Scored {
+    token: u32,
+    text: String,
+    logprob: f64,
+    top: Vec<Scored>,
 }
 
-/// Some text or some reasoning, and the tokens since the last piece.
+impl Scored {
+    fn new(tokenizer: &Tokenizer, token: u32, logprob: f32) -> Self {
+        let bytes = tokenizer.control_name(token).map_or_else(|| tokenizer.token_bytes(token), str::as_bytes);
+        // With no more digits than the `f32` has.
+        let logprob = logprob.to_string().parse().unwrap_or(f64::NEG_INFINITY);
+        Self { token, text: String::from_utf8_lossy(bytes).into(), logprob, top: Vec::new() }
+    }
+
+    fn with_top(tokenizer: &Tokenizer, token: u32, logprobs: &Logprobs) -> Self {
+        let top = logprobs.top.iter().map(|&(token, logprob)| Self::new(tokenizer, token, logprob));
+        Self { top: top.collect(), ..Self::new(tokenizer, token, logprobs.chosen) }
+    }
+}
+
+/// Some text, some reasoning or a part of a call, and the tokens since the last piece.
 #[derive(Default, IntoPyObject)]
 pub struct Piece {
     text: String,
     reasoning: String,
+    /// Its id and its tool's name.
+    tool_call: Option<(String, String)>,
+    tool_arguments: String,
     tokens: Vec<u32>,
-    logprobs: Vec<Logprob>,
+    logprobs: Vec<Scored>,
 }
 
 #[derive(Default)]
@@ -41,8 +57,8 @@ struct Progress {
 
 #[pyclass(frozen, module = "redpoll._native")]
 pub struct Stream {
-    events: internal::Stream,
-    prompt: Vec<u32>,
+    events: redpoll::Stream,
+    tokenizer: Tokenizer,
     /// Never held while signal handlers run, since they may use the stream.
     progress: Mutex<Progress>,
     /// The conversation that this is the reply in. The reply is added when it ends.
@@ -50,10 +66,17 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn submit(model: &Model, request: Request, conversation: Option<redpoll::Conversation>) -> Self {
-        let prompt = request.prompt_tokens().to_vec();
-        let events = model.scheduler.submit(request);
-        Self { events, prompt, progress: Mutex::default(), conversation: Mutex::new(conversation) }
+    pub fn submit(
+        model: &Model,
+        request: Request,
+        conversation: Option<redpoll::Conversation>,
+    ) -> redpoll::Result<Self> {
+        Ok(Self {
+            tokenizer: model.model.tokenizer()?.clone(),
+            events: model.engine.submit(request),
+            progress: Mutex::default(),
+            conversation: Mutex::new(conversation),
+        })
     }
 
     fn next_piece(&self, signals: &mut Signals) -> PyResult<Option<Piece>> {
@@ -65,16 +88,21 @@ impl Stream {
             }
             let Poll::Ready(Some(event)) = self.events.poll() else { continue };
             match event {
-                StreamEvent::Token { id, logprobs } => {
+                StreamEvent::Token { id, logprobs, .. } => {
                     piece.tokens.push(id);
-                    if let Some(logprobs) = logprobs {
-                        let top = logprobs.top.iter().map(|&(token, logprob)| (token, widen(logprob)));
-                        piece.logprobs.push((id, widen(logprobs.chosen), top.collect()));
-                    }
+                    piece
+                        .logprobs
+                        .extend(logprobs.map(|logprobs| Scored::with_top(&self.tokenizer, id, &logprobs)));
                 }
                 StreamEvent::Text(text) => return Ok(Some(Piece { text, ..mem::take(piece) })),
                 StreamEvent::Reasoning(reasoning) => {
                     return Ok(Some(Piece { reasoning, ..mem::take(piece) }));
+                }
+                StreamEvent::ToolCall { id, name, .. } => {
+                    return Ok(Some(Piece { tool_call: Some((id, name)), ..mem::take(piece) }));
+                }
+                StreamEvent::ToolArguments { piece: tool_arguments, .. } => {
+                    return Ok(Some(Piece { tool_arguments, ..mem::take(piece) }));
                 }
                 StreamEvent::Finished(mut result) => {
                     if let (Ok(completion), Some(conversation)) =
@@ -104,13 +132,7 @@ impl Stream {
             while self.next_piece(&mut signals)?.is_some() {}
             let completion =
                 lock(&self.progress).outcome.clone().expect("the pieces end after it is set").or_raise()?;
-            let mut fields = json::completion(&completion);
-            // The first token has no score.
-            for (index, &token) in
-                self.prompt.iter().skip(1).take(completion.prompt_logprobs.len()).enumerate()
-            {
-                fields["prompt_logprobs"][index]["token"] = token.into();
-            }
+            let mut fields = json!(completion);
             fields["prompt_seconds"] = completion.prompt_time.as_secs_f64().into();
             fields["generation_seconds"] = completion.generation_time.as_secs_f64().into();
             Ok(fields.to_string())

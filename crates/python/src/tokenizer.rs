@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use redpoll::internal::{compat, pile_tokenizer};
+use redpoll::compat;
 
 use crate::{
     arguments::{count, token_ids},
@@ -24,7 +24,7 @@ impl Tokenizer {
     /// The Pile models' tokenizer, from the hub.
     #[staticmethod]
     fn pile(py: Python<'_>) -> PyResult<Self> {
-        py.detach(|| in_background(pile_tokenizer))?.map(Self).or_raise()
+        py.detach(|| in_background(redpoll::Tokenizer::pile))?.map(Self).or_raise()
     }
 
     /// With `controls`, a name such as `<|endoftext|>` is its token.

@@ -6,11 +6,15 @@ use std::{
         Mutex, MutexGuard, PoisonError,
         mpsc::{self, RecvTimeoutError},
     },
+    task::Poll,
     thread,
     time::{Duration, Instant},
 };
 
 use pyo3::prelude::*;
+use redpoll::Task;
+
+use crate::error::OrRaise;
 
 /// Taking the interpreter lock from a busy thread costs 5 ms, so it is not done at every step.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -34,6 +38,17 @@ impl Signals {
         let result = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
         self.0 = Instant::now();
         result
+    }
+}
+
+/// Runs a task to its end. An exception from a signal handler drops it, which cancels it.
+pub fn finish<T: Send + 'static>(task: Task<T>) -> PyResult<T> {
+    let mut signals = Signals::new();
+    loop {
+        match task.poll() {
+            Poll::Ready(result) => return result.or_raise(),
+            Poll::Pending => signals.check()?,
+        }
     }
 }
 

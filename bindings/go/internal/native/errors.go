@@ -15,6 +15,7 @@ var (
 	ErrContextFull     = errors.New("redpoll: the context is full")
 	ErrDevice          = errors.New("redpoll: the device has failed")
 	ErrDownload        = errors.New("redpoll: cannot download")
+	ErrOutOfMemory     = fmt.Errorf("redpoll: over the memory budget (%w)", ErrDevice)
 	ErrLibrary         = errors.New("redpoll: no usable library")
 	ErrClosed          = errors.New("redpoll: used after Close")
 )
@@ -23,7 +24,7 @@ var (
 func kindOf(code int32) error {
 	kinds := map[int32]error{
 		2: ErrInvalidArgument, 3: ErrIO, 4: ErrBadFile, 5: ErrUnsupported,
-		6: ErrContextFull, 7: ErrDevice, 8: ErrDownload,
+		6: ErrContextFull, 7: ErrDevice, 8: ErrDownload, 10: ErrOutOfMemory,
 	}
 	if kind, ok := kinds[code]; ok {
 		return kind

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -84,6 +85,12 @@ func folders() []string {
 		list = append(list, filepath.Dir(program), filepath.Join(program, "..", "..", "lib"))
 	}
 	list = append(list, filepath.SplitList(os.Getenv(searchPath))...)
+	// The release archive has the command in bin, and the library in lib.
+	if command, err := exec.LookPath("redpoll"); err == nil {
+		if command, err = filepath.EvalSymlinks(command); err == nil {
+			list = append(list, filepath.Join(command, "..", "..", "lib"))
+		}
+	}
 	if runtime.GOOS != "windows" {
 		list = append(list, filepath.Join(os.Getenv("HOME"), ".local", "lib"), "/usr/local/lib", "/usr/lib")
 	}

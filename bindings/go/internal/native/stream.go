@@ -9,9 +9,11 @@ import (
 
 // The REDPOLL_EVENT codes.
 const (
-	eventText      = 1
-	eventReasoning = 2
-	eventEnd       = 3
+	eventText          = 1
+	eventReasoning     = 2
+	eventEnd           = 3
+	eventToolCall      = 4
+	eventToolArguments = 5
 )
 
 // ErrStopped says that a stream's reader wanted no more.
@@ -69,8 +71,14 @@ func (o *object) start(options Options, call func(self pointer, options string, 
 	return Stream{made}, err
 }
 
-// OnPiece gets a piece of the answer or of the reasoning, and returns whether to go on.
-type OnPiece func(text, reasoning string) bool
+// A Piece is one event before the end. It has one of its fields.
+type Piece struct {
+	Text, Reasoning, ToolArguments string
+	ToolCall                       *struct{ ID, Name string }
+}
+
+// OnPiece gets a piece, and returns whether to go on.
+type OnPiece func(Piece) bool
 
 // Complete polls to the end, and decodes the completion into result. onPiece may be nil.
 func (s Stream) Complete(ctx context.Context, onPiece OnPiece, result any) error {
@@ -81,7 +89,7 @@ func (s Stream) Complete(ctx context.Context, onPiece OnPiece, result any) error
 	return json.Unmarshal(encoded, result)
 }
 
-// Vectors polls an embedding to its end.
+// Vectors polls an embedding or a reranking to its end.
 func (s Stream) Vectors(ctx context.Context) ([]float32, error) { return drain[float32](ctx, s, nil) }
 
 func drain[T byte | float32](ctx context.Context, s Stream, onPiece OnPiece) ([]T, error) {
@@ -98,15 +106,32 @@ func drain[T byte | float32](ctx context.Context, s Stream, onPiece OnPiece) ([]
 		switch {
 		case event == eventEnd:
 			return takeBuffer[T](s.library, data), nil
-		case event == eventText && onPiece != nil:
-			goesOn = onPiece(string(takeBuffer[byte](s.library, data)), "")
-		case event == eventReasoning && onPiece != nil:
-			goesOn = onPiece("", string(takeBuffer[byte](s.library, data)))
-		default:
+		case onPiece == nil || data == 0:
 			s.library.bufferFree(data)
+		default:
+			piece, err := readPiece(event, takeBuffer[byte](s.library, data))
+			if err != nil {
+				return nil, err
+			}
+			goesOn = piece == Piece{} || onPiece(piece)
 		}
 	}
 	return nil, ErrStopped
+}
+
+// readPiece gives an empty piece for an event of a later library.
+func readPiece(event int32, data []byte) (piece Piece, err error) {
+	switch event {
+	case eventText:
+		piece.Text = string(data)
+	case eventReasoning:
+		piece.Reasoning = string(data)
+	case eventToolCall:
+		err = json.Unmarshal(data, &piece.ToolCall)
+	case eventToolArguments:
+		piece.ToolArguments = string(data)
+	}
+	return piece, err
 }
 
 // Conversation is the one with the completed reply.

@@ -57,7 +57,7 @@ fn a_bad_line_of_a_batch_is_named_and_loses_no_other() {
         (br#"{"text": "a"}"#, "`prompt`"),
         (br#"{"prompt": ""}"#, "empty"),
         (br#"{"prompt": "a", "temperature": "hot"}"#, "`temperature`"),
-        (br#"{"prompt": "a", "temprature": 1}"#, "`temprature`"),
+        (br#"{"prompt": "a", "temprature": 1}"#, "temprature"),
         (br#"{"prompt": "a", "top_p": 7}"#, "top_p"),
         (br#"{"messages": [{"role": "tool", "content": "a"}]}"#, "tool"),
     ];
@@ -174,4 +174,19 @@ fn chat_changes_its_options_and_system_message_as_the_flags_would() {
         ["line 2: top_p", "colour", "\nmax_tokens 3\n"].iter().all(|part| notes.contains(part)),
         "{notes}"
     );
+}
+
+#[test]
+fn a_line_of_a_batch_takes_log_probabilities_a_schema_and_tools() {
+    let tool = json!({"type": "function", "function": {"name": "spot"}});
+    let lines = [
+        json!({"prompt": "a", "logprobs": 1, "max_tokens": 1, "logit_bias": {"120": 99}}),
+        json!({"prompt": "a", "json_schema": {"const": "wren"}}),
+        json!({"prompt": "a", "tools": [tool], "tool_choice": {"name": "spot"}}),
+    ];
+    let file = lines.map(|line| line.to_string()).join("\n");
+    let results = values(&redpoll("run", rwkv(256).path(), &["--batch", "-", "--seed=1"]).finish(file));
+    assert_eq!(results[0]["logprobs"][0]["text"], "x");
+    assert_eq!(results[1]["text"], r#""wren""#);
+    assert_eq!(results[2]["tool_calls"][0]["name"], "spot");
 }

@@ -116,7 +116,9 @@ fn mistakes_get_one_line() {
     run(&["hi", "--top-p", "7"]).fails("", &["top_p", "7"]);
     run(&["hi", "--temperature", "nan"]).fails("", &["temperature"]);
     run(&["hi", "--ban", "258"]).fails("", &["258"]);
-    run(&["hi", "--cfg-scale", "2"]).fails("", &["--negative-prompt"]);
+    run(&["hi", "--cfg-scale", "2"]).fails("", &["negative_prompt"]);
+    run(&["hi", "--memory", "1K"]).fails("", &["memory"]);
+    run(&["--raw", "--context", "8"]).fails("a".repeat(9), &["9", "8"]);
     run(&[]).fails("", &["empty"]);
     run(&[]).fails(b"caf\xe9", &["UTF-8"]);
 }

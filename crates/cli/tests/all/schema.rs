@@ -1,4 +1,4 @@
-//! `run --schema`.
+//! `run --schema` and `run --tools`.
 
 use std::fs;
 
@@ -29,4 +29,12 @@ fn a_schema_holds_for_one_prompt_and_for_a_batch() {
         serde_json::from_str::<Value>(line["text"].as_str().unwrap()).unwrap()
     };
     assert_eq!(lines.lines().map(answer).collect::<Vec<_>>(), [expected.clone(), expected]);
+}
+
+#[test]
+fn a_tool_call_is_a_line_of_json() {
+    let tools = json!([{"name": "spot", "parameters": {"const": {"bird": "wren"}}}]);
+    let flags = ["Look.", "--tools=-", "--tool-choice=required", "--parallel-tool-calls=off", "--seed=1"];
+    let call = redpoll("run", rwkv(256).path(), &flags).json(tools.to_string());
+    assert_eq!(call, json!({"name": "spot", "arguments": {"bird": "wren"}}));
 }

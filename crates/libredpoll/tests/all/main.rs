@@ -8,8 +8,8 @@ use std::{fs, ops::ControlFlow::Continue, path::Path, process::Command};
 
 use clients::{Program, library_path, run, source, tool};
 use redpoll::{
-    Conversation, GenerateOptions, LoadOptions, Message, Model, Output, Pooling, RoleNames, Scheduler,
-    Segment, internal::json,
+    Conversation, GenerateOptions, LoadOptions, Message, Model, Output, Pooling, Prompt, RoleNames,
+    Scheduler, Segment,
 };
 use redpoll_testkit::{LlamaSpec, RwkvSpec, Version};
 use serde_json::{Value, json};
@@ -46,12 +46,12 @@ fn tour_in_rust(path: &Path) -> Vec<Value> {
     let mut flat = vec![0.0; model.info().flat_state_len.unwrap()];
     state.export_flat(&mut flat).unwrap();
     vec![
-        json::completion(&model.generate(Message::user("a\0b"), &options).unwrap()),
-        json::completion(&raw),
+        json!(model.generate(Message::user("a\0b"), &options).unwrap()),
+        json!(raw),
         bits(scheduler.runner().embed(["one", "two"], Pooling::Last).unwrap().iter().flatten()),
         json!([24281, 59, 4571]),
         json!([{"role": "system", "content": "Be brief."}]),
-        chat.messages().iter().map(json::message).collect(),
+        json!(Prompt::Messages(chat.messages().into())),
         bits(&flat),
         hidden,
     ]
