@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::value_parser;
-use redpoll::State;
+use redpoll::{Scheduler, State};
 use redpoll_server::{Options, Server, Signals};
 
 use crate::{cache::CacheArgs, model::ModelArgs, output::note, text::TokenizerArg};
@@ -78,14 +78,14 @@ impl Serve {
         let mut options = self.server.options(&self.model.model);
         // Loading can take minutes.
         options.check()?;
-        let model = self.tokenizer.load(&self.model, None)?;
+        let model = self.tokenizer.load(&self.model)?.model;
         for (name, path) in self.named_state {
             let state = State::load_tuned(&model, path).with_context(|| format!("the state {name}"))?;
             options.states.push((name, state));
         }
         let is_open = options.is_exposed() && options.api_key.is_none();
         let (cache, threads, mut signals) = (self.cache, self.model.threads, Signals::catch()?);
-        let server = Server::start(move || cache.scheduler(&model, threads, false), options)?;
+        let server = Server::start(move || Scheduler::new(&model, threads).cache(&cache.options()), options)?;
         if is_open {
             note(
                 "warning: anyone who can reach this machine can use the model; set --api-key or REDPOLL_API_KEY",

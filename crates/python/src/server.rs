@@ -32,9 +32,11 @@ impl Server {
         options.allowed_hosts = allowed_hosts;
         options.allowed_origins = allowed_origins;
         options.max_body_bytes = max_body_bytes;
-        options.max_batch = model.plan.max_batch;
-        let (model, plan) = (model.model.clone(), model.plan.clone());
-        match py.detach(|| redpoll_server::Server::start(move || plan.scheduler(&model), options)) {
+        options.max_batch = model.max_batch;
+        let threads = py.detach(|| model.with_runner(|runner| Ok(runner.threads()))).or_raise()?;
+        let model = model.model.clone();
+        let scheduler = move || redpoll::Scheduler::new(&model, threads).cache(&Default::default());
+        match py.detach(|| redpoll_server::Server::start(scheduler, options)) {
             Ok(server) => Ok(Self(server)),
             Err(Error::Options(message)) => Err(invalid(message)),
             Err(Error::Model(error)) => Err(error).or_raise(),
