@@ -4,26 +4,31 @@ use std::{
     env,
     error::Error,
     io::{self, Write},
-    ops::ControlFlow,
 };
 
-use redpoll::{Event, GenerateOptions, LoadOptions, Message, Model, Request, Scheduler};
+use redpoll::{Engine, EngineOptions, GenerateOptions, Message, Request, StreamEvent};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let [_, name, question] = &env::args().collect::<Vec<_>>()[..] else {
         return Err("expected MODEL QUESTION".into());
     };
-    let model = Model::load(name, &LoadOptions::default())?;
+    let engine = Engine::new(&EngineOptions::default())?;
+    let model = engine.load(name)?;
     let request = Request::new(&model, Message::user(question), &GenerateOptions::default().max_tokens(200))?;
 
-    let mut stdout = io::stdout();
-    let completion = Scheduler::new(&model, 0).run(request, |event| match event {
-        // Breaking cancels the request.
-        Event::Text(piece) if write!(stdout, "{piece}").and(stdout.flush()).is_err() => {
-            ControlFlow::Break(())
+    // Leaving the loop early drops the stream, which cancels the request.
+    for event in engine.submit(request) {
+        match event {
+            StreamEvent::Text(piece) => {
+                write!(io::stdout(), "{piece}")?;
+                io::stdout().flush()?;
+            }
+            StreamEvent::Finished(result) => {
+                let completion = result?;
+                eprintln!("\n{} tokens: {}", completion.tokens.len(), completion.finish_reason.as_str());
+            }
+            _ => {}
         }
-        _ => ControlFlow::Continue(()),
-    })?;
-    eprintln!("\n{} tokens: {}", completion.tokens.len(), completion.finish_reason.as_str());
+    }
     Ok(())
 }

@@ -8,7 +8,7 @@ use redpoll_formats::{Checkpoint, ErrorKind as FileErrorKind};
 use redpoll_text::EncodeOptions;
 
 use crate::{
-    Error, GenerateOptions, LoadOptions, Model, Result, Runner, State, Tokenizer, hub, network,
+    Error, GenerateOptions, LoadOptions, Model, Result, Runner, State, Tokenizer, hub,
     sampler::{Draw, Logits, Penalties, Random, Sampler, Step},
 };
 
@@ -87,7 +87,7 @@ pub fn encode_with_controls(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32
 /// A model's layers, without loading its weights.
 pub fn layer_count(name: &Path) -> Result<usize> {
     let checkpoint = Checkpoint::open(&hub::resolve(name, &LoadOptions::default())?)?;
-    Ok(network::layer_count(&checkpoint.architecture))
+    Ok(checkpoint.architecture.layers())
 }
 
 /// Loads a checkpoint that the caller has opened from `path`, and perhaps changed.

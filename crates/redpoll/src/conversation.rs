@@ -1,9 +1,11 @@
 //! A conversation that remembers its turns, and what the model made of them.
 
 mod file;
+mod settled;
 
 use std::{fmt, ops::ControlFlow, sync::Arc};
 
+use self::settled::Settled;
 use crate::{
     Completion, Error, ErrorKind, Event, GenerateOptions, Message, Model, Output, Prompt, Request, Result,
     Role, Runner, Scheduler, Segment, State, Tool, ToolCall, generate::Snapshot,
@@ -45,6 +47,7 @@ pub struct Conversation {
     /// Both of these only save time: a snapshot is used if its tokens start the prompt.
     primed: Option<Arc<Snapshot>>,
     recent: Vec<Arc<Snapshot>>,
+    settled: Option<Arc<Settled>>,
 }
 
 impl Conversation {
@@ -62,6 +65,7 @@ impl Conversation {
             origin: None,
             primed: None,
             recent: Vec::new(),
+            settled: None,
         }
     }
 
@@ -76,7 +80,7 @@ impl Conversation {
         if !state.model.is(&self.model) {
             return Err(Error::invalid("the state belongs to another model"));
         }
-        Ok(Self { origin: Some(Arc::new(state)), primed: None, recent: Vec::new(), ..self })
+        Ok(Self { origin: Some(Arc::new(state)), primed: None, recent: Vec::new(), settled: None, ..self })
     }
 
     /// The opening and the turns. Replies are kept without their reasoning.
@@ -103,9 +107,8 @@ impl Conversation {
         options: &GenerateOptions,
         on_event: impl FnMut(Event<'_>) -> ControlFlow<()>,
     ) -> Result<Completion> {
-        let mut next = self.clone();
-        next.push(Message::user(text));
-        next.reply(scheduler, options, on_event).inspect(|_| *self = next)
+        self.push(Message::user(text));
+        self.reply(scheduler, options, on_event).inspect_err(|_| drop(self.messages.pop()))
     }
 
     /// As [`say`](Self::say), but with no new turn: for after the results of tools have been
@@ -135,19 +138,26 @@ impl Conversation {
     /// the oldest turns are dropped until half is free. The opening, system messages and the last turn stay.
     pub fn request(&mut self, options: &GenerateOptions) -> Result<Request> {
         let context = self.model.info().context.unwrap_or(usize::MAX);
-        let (mut fitted, mut room) = (self.clone(), options.token_limit(!self.is_raw).min(context / 4));
-        fitted.tools = options.offered_tools().into();
+        let mut room = options.token_limit(!self.is_raw).min(context / 4);
+        // A copy of the conversation, made only once a turn has to go.
+        let mut fitted: Option<Self> = None;
         loop {
-            let request = fitted.request_as_it_is(options);
+            let request = fitted.as_ref().unwrap_or(self).request_as_it_is(options);
             let is_crowded = match &request {
                 Ok(request) => self.start_position() + request.prompt_tokens().len() > context - room,
                 Err(error) => error.kind() == ErrorKind::ContextFull,
             };
-            if !(is_crowded && fitted.drop_oldest_turn()) {
-                return request.inspect(|_| *self = fitted);
+            if is_crowded && fitted.get_or_insert_with(|| self.clone()).drop_oldest_turn() {
+                // Dropping a turn changes all that follows, so it should not be needed again soon.
+                room = context / 2;
+                continue;
             }
-            // Dropping a turn changes all that follows, so it should not be needed again soon.
-            room = context / 2;
+            let request = request?;
+            if let Some(fitted) = fitted {
+                *self = fitted;
+            }
+            self.tools = options.offered_tools().into();
+            return Ok(request);
         }
     }
 
@@ -164,11 +174,14 @@ impl Conversation {
         if !snapshots.is_empty() {
             self.recent = snapshots;
         }
+        // This only saves time, and the next request reports whatever went wrong.
+        let _ = self.settle();
     }
 
     /// Removes the last user's turn and its reply, and returns that turn's text. To retry, say it again.
     pub fn undo(&mut self) -> Option<String> {
         let start = self.turn_starts().next_back()?;
+        self.settled.take_if(|settled| settled.checked_with > start);
         self.messages.drain(start..).next().map(|message| message.content)
     }
 
@@ -176,6 +189,7 @@ impl Conversation {
     pub fn reset(&mut self) {
         self.messages.truncate(self.opening);
         self.recent.clear();
+        self.settled = None;
         self.dropped_turns = 0;
     }
 
@@ -229,12 +243,19 @@ impl Conversation {
     }
 
     fn request_as_it_is(&self, options: &GenerateOptions) -> Result<Request> {
+        // Tools and a negative prompt are written with the first messages.
+        let is_plain = options.offered_tools().is_empty() && options.steering()?.is_none();
+        let settled = self.settled.as_ref().filter(|_| is_plain);
+        let messages = &self.messages[settled.map_or(0, |settled| settled.messages)..];
         let prompt = match self.is_raw {
-            true if self.start_position() > 0 => Prompt::Tokens(self.tokens_of(&self.messages)?),
-            true => Prompt::Text(joined(&self.messages)),
-            false => Prompt::Messages(self.messages.clone()),
+            true if self.start_position() > 0 => Prompt::Tokens(self.tokens_of(messages)?),
+            true => Prompt::Text(joined(messages)),
+            false => Prompt::Messages(messages.into()),
         };
         let mut request = Request::new(&self.model, prompt, options)?;
+        if let Some(settled) = settled {
+            request.replace_start(self.start_marks(request.prompt_tokens())?, &settled.tokens);
+        }
         let start = self.best_start(request.prompt.shared_tokens());
         request.go_on_from(start)?;
         Ok(request)

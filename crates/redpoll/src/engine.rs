@@ -16,7 +16,11 @@ use std::{fmt, sync::Arc, thread};
 
 use serde::Serialize;
 
-use self::{catalog::Catalog, desk::Job, turns::Shared};
+use self::{
+    catalog::{Catalog, DraftModel},
+    desk::Job,
+    turns::Shared,
+};
 pub use self::{
     options::EngineOptions,
     stream::{Stream, StreamEvent},
@@ -70,6 +74,10 @@ pub struct EngineStats {
     pub batch: usize,
     /// Tokens generated since the engine was made.
     pub generated_tokens: u64,
+    /// Tokens that finished requests guessed ahead.
+    pub guesses_made: u64,
+    /// Those of them that were right.
+    pub guesses_kept: u64,
     /// The memory that cached states take.
     pub cache_bytes: u64,
     /// All the memory that is counted, the cache's included.
@@ -79,10 +87,11 @@ pub struct EngineStats {
 }
 
 impl Engine {
-    /// An engine with no model yet.
+    /// An engine with no model yet, but for the [draft](EngineOptions::draft).
     pub fn new(options: &EngineOptions) -> Result<Self> {
         let budget = Budget::new(options.memory.unwrap_or_else(os::usable_memory));
-        let shared = Arc::new(Shared::new(options.clone(), budget));
+        let draft = DraftModel::load(options, &budget)?;
+        let shared = Arc::new(Shared::new(options.clone(), budget, draft));
         let mut thread = None;
         if options.has_own_thread {
             let own = shared.clone();
@@ -108,7 +117,8 @@ impl Engine {
     pub fn submit_all(&self, requests: impl IntoIterator<Item = Request>) -> Vec<Stream> {
         let budget = &self.shared().budget;
         let jobs = requests.into_iter().map(|request| {
-            budget.check_possible("the request", request.memory_to_start())?;
+            budget
+                .check_possible("the request", request.memory_while_waiting() + request.memory_to_start())?;
             let mut held = budget.reservation();
             held.resize(request.memory_while_waiting())?;
             Ok((Job::Generate(Box::new(request)), held))

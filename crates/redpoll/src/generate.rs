@@ -7,11 +7,13 @@ mod guide;
 mod lane;
 mod memory;
 mod options;
+mod queue;
 mod reply;
 mod request;
 mod scanner;
 mod scheduler;
 mod sequence;
+mod speculation;
 
 pub use self::{
     events::{Completion, Event, FinishReason, Logprobs, Token},
@@ -19,4 +21,6 @@ pub use self::{
     request::{Prompt, Request},
     scheduler::{RequestId, Scheduler},
 };
-pub(crate) use self::{lane::Snapshot, options::Negative, scheduler::SHARED_STEP_ROWS};
+pub(crate) use self::{
+    lane::Snapshot, options::Negative, scheduler::SHARED_STEP_ROWS, speculation::check_draft,
+};

@@ -27,7 +27,6 @@ pub(crate) struct Network {
     /// The state before any token, which every new one is a fork of.
     pub blank: Memory,
     pub scratch: Arc<ScratchSizes>,
-    #[allow(dead_code, reason = "for the engine")]
     pub habits: Habits,
     pub cost: Cost,
     /// A hash of the tensors as they were loaded, and of the settings that change results. Saved
@@ -125,8 +124,4 @@ impl Network {
     pub fn flat_state_len(&self) -> Option<usize> {
         self.state_shape.iter().map(|slot| Some(slot.fixed()?.flat_len())).sum()
     }
-}
-
-pub(crate) fn layer_count(architecture: &redpoll_formats::Architecture) -> usize {
-    architecture.layers()
 }

@@ -165,7 +165,6 @@ impl Runner {
     }
 
     /// Exchanges its threads for those of `pool`. So runners that take turns can share one pool.
-    #[allow(dead_code, reason = "for the engine")]
     pub(crate) fn swap_pool(&mut self, pool: &mut Pool) {
         self.cpu.swap_pool(pool);
     }
@@ -349,7 +348,6 @@ fn shares<'a>(segments: &'a mut [Segment<'_>], rows: &'a [Range<usize>]) -> impl
 
 impl Model {
     /// The most memory that a runner takes for a step of `rows`, if at most [`HEAD_ROWS`] of them want logits.
-    #[allow(dead_code, reason = "for the engine")]
     pub(crate) fn scratch_bytes(&self, rows: usize) -> usize {
         let head_rows = rows.min(HEAD_ROWS);
         let outputs = head_rows * self.info().vocab_size * size_of::<f32>();

@@ -2,7 +2,10 @@
 
 mod file;
 mod folder;
+mod index;
+mod listing;
 mod prefix;
+mod shelf;
 #[cfg(test)]
 mod tests;
 mod tuned;
@@ -13,7 +16,7 @@ use std::{borrow::Cow, fmt};
 use redpoll_cpu::{Pool, State as Memory};
 
 pub use self::prefix::CacheOptions;
-pub(crate) use self::prefix::PrefixCache;
+pub(crate) use self::{index::common_len, prefix::PrefixCache};
 use crate::{Error, ErrorKind, Model, Result, arch::STEP_ROWS, offload::Resident};
 
 /// The tokens that one sequence has read, as its model remembers them.

@@ -7,8 +7,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Engine;
-use crate::{Model, Reservation, Result, budget::MEMORY_PATIENCE, lock, model::Loaded};
+use super::{Engine, EngineOptions};
+use crate::{
+    LoadOptions, Model, Reservation, Result,
+    arch::STEP_ROWS,
+    budget::{Budget, MEMORY_PATIENCE},
+    lock,
+    model::Loaded,
+};
 
 /// The pause before looking again for memory that busy models hold.
 const RETRY: Duration = Duration::from_millis(20);
@@ -34,6 +40,29 @@ struct Offer {
 impl Offer {
     fn model(&self) -> Option<Model> {
         self.loaded.upgrade().map(Model)
+    }
+}
+
+/// The model that guesses for all the others.
+pub(super) struct DraftModel {
+    pub name: String,
+    pub model: Model,
+    _memory: Reservation,
+}
+
+impl DraftModel {
+    pub fn load(options: &EngineOptions, budget: &Budget) -> Result<Option<Self>> {
+        let Some(source) = options.draft.as_ref().filter(|_| options.speculates) else { return Ok(None) };
+        let name = source.display().to_string();
+        let what = format!("the draft model {name}");
+        let mut own = LoadOptions::default().threads(options.load.threads).quant(options.load.quant);
+        own.on_download.clone_from(&options.load.on_download);
+        let (limit, subject) = (budget.clone(), what.clone());
+        let model =
+            Model::load(source, &own.before_reading(move |bytes| limit.check_possible(&subject, bytes)))?;
+        let mut memory = budget.lasting_reservation();
+        memory.resize_for(&what, model.memory() + model.scratch_bytes(STEP_ROWS) as u64)?;
+        Ok(Some(Self { name, model, _memory: memory }))
     }
 }
 

@@ -1,6 +1,6 @@
 //! How an engine runs.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, path::PathBuf, sync::Arc};
 
 use serde_json::Value;
 
@@ -20,6 +20,8 @@ pub struct EngineOptions {
     pub(super) memory: Option<u64>,
     pub(super) max_batch: usize,
     pub(super) cache: CacheOptions,
+    pub(super) speculates: bool,
+    pub(super) draft: Option<PathBuf>,
     pub(super) has_own_thread: bool,
     pub(super) on_step: Option<StepObserver>,
 }
@@ -31,6 +33,8 @@ impl Default for EngineOptions {
             memory: None,
             max_batch: 16,
             cache: CacheOptions::default(),
+            speculates: true,
+            draft: None,
             has_own_thread: false,
             on_step: None,
         }
@@ -49,6 +53,10 @@ const RULES: &[Rule<EngineOptions>] = rules! {
         |options, path| EngineOptions { cache: options.cache.folder(path), ..options };
     cache_folder_bytes: Bytes, "The most space that the folder takes. The default is 4 GiB.",
         |options, Bytes(bytes)| EngineOptions { cache: options.cache.folder_bytes(bytes), ..options };
+    speculate: bool, "Whether to guess tokens ahead and check them together, which changes no result. It is on by default.",
+        |options, flag| options.speculate(flag);
+    draft: String, "Also takes guesses from this small model, which must have the same vocabulary.",
+        |options, name| options.draft(name);
 };
 
 impl EngineOptions {
@@ -76,6 +84,18 @@ impl EngineOptions {
     /// Each model's cache of prompts. One with no memory and no folder is no cache.
     pub fn cache(self, options: CacheOptions) -> Self {
         Self { cache: options, ..self }
+    }
+
+    /// Whether to guess a reply's next tokens from earlier text and check them in one step, as it does by
+    /// default. That changes the time, and never a result.
+    pub fn speculate(self, speculates: bool) -> Self {
+        Self { speculates, ..self }
+    }
+
+    /// Also takes guesses from this small model, named as for [`Model::load`](crate::Model::load). A
+    /// model with another vocabulary is then refused.
+    pub fn draft(self, name: impl Into<PathBuf>) -> Self {
+        Self { draft: Some(name.into()), ..self }
     }
 
     /// Has the engine run its steps on a thread of its own, which asynchronous callers need. Without

@@ -9,6 +9,7 @@ use std::{
 
 use super::{
     EngineOptions, EngineStats,
+    catalog::DraftModel,
     desk::{Desk, Ticket},
     workshop::Workshop,
 };
@@ -71,8 +72,8 @@ impl Drop for Turn<'_> {
 }
 
 impl Shared {
-    pub fn new(options: EngineOptions, budget: Budget) -> Self {
-        let workshop = Mutex::new(Workshop::new(options.clone(), budget.clone()));
+    pub fn new(options: EngineOptions, budget: Budget, draft: Option<DraftModel>) -> Self {
+        let workshop = Mutex::new(Workshop::new(options.clone(), budget.clone(), draft));
         Self { options, budget, desk: Mutex::default(), changed: Condvar::new(), workshop }
     }
 

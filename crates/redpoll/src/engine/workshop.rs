@@ -8,15 +8,19 @@ use std::{
     time::Instant,
 };
 
+use redpoll_cpu::Pool;
+
 use super::{
     EngineOptions, EngineStats, StreamEvent,
+    catalog::DraftModel,
     desk::{Job, Letter, Ticket, Work},
 };
 use crate::{
     Error, ErrorKind, Event, Model, RequestId, Reservation, Result, Runner, Scheduler,
+    arch::STEP_ROWS,
     budget::{Budget, MEMORY_PATIENCE},
-    generate::SHARED_STEP_ROWS,
-    runner::STEP_ROWS,
+    generate::{SHARED_STEP_ROWS, check_draft},
+    options::thread_count,
 };
 
 /// The tasks that take turns. Later ones wait, and hold no states meanwhile.
@@ -28,8 +32,11 @@ pub(super) struct Workshop {
     stations: Vec<Station>,
     /// The next to have a slice is first.
     tasks: VecDeque<QueuedTask>,
-    last_batch: usize,
-    generated_tokens: u64,
+    draft: Option<DraftModel>,
+    /// The threads, which a station borrows while it works.
+    pool: Pool,
+    /// The figures that only the steps can count.
+    counts: EngineStats,
 }
 
 /// A model, and the requests that it is running.
@@ -65,15 +72,10 @@ pub(super) struct Post {
 }
 
 impl Workshop {
-    pub fn new(options: EngineOptions, budget: Budget) -> Self {
-        Self {
-            options,
-            budget,
-            stations: Vec::new(),
-            tasks: VecDeque::new(),
-            last_batch: 0,
-            generated_tokens: 0,
-        }
+    pub fn new(options: EngineOptions, budget: Budget, draft: Option<DraftModel>) -> Self {
+        let pool = Pool::new(thread_count(options.load.threads));
+        let counts = EngineStats::default();
+        Self { options, budget, stations: Vec::new(), tasks: VecDeque::new(), draft, pool, counts }
     }
 
     pub fn models(&self) -> impl Iterator<Item = &Model> {
@@ -90,9 +92,7 @@ impl Workshop {
             running: schedulers.clone().map(Scheduler::running).sum(),
             waiting: schedulers.map(Scheduler::waiting).sum(),
             tasks: self.tasks.len(),
-            batch: self.last_batch,
-            generated_tokens: self.generated_tokens,
-            ..EngineStats::default()
+            ..self.counts
         }
     }
 
@@ -100,8 +100,9 @@ impl Workshop {
         self.stations.iter().position(|station| Arc::ptr_eq(&station.model.0, &model.0))
     }
 
-    /// Gives a model a station, unless it has one. `weights` is their memory, if that has been reserved.
-    pub fn open(&mut self, model: &Model, weights: Option<Reservation>) -> Result<&mut Station> {
+    /// Gives a model a station, unless it has one, and returns its index. `weights` is their memory, if
+    /// that has been reserved.
+    pub fn open(&mut self, model: &Model, weights: Option<Reservation>) -> Result<usize> {
         let index = match self.position(model) {
             Some(index) => index,
             None => {
@@ -120,12 +121,18 @@ impl Workshop {
         if self.stations[index].scheduler.is_none() {
             self.stations[index].scheduler = Some(self.new_scheduler(model)?);
         }
-        Ok(&mut self.stations[index])
+        Ok(index)
     }
 
     fn new_scheduler(&self, model: &Model) -> Result<Scheduler> {
-        let scheduler = Scheduler::within(model, self.options.load.threads, &self.budget);
-        let scheduler = scheduler.max_batch(self.options.max_batch);
+        let scheduler = Scheduler::within(model, 1, &self.budget);
+        let mut scheduler = scheduler.max_batch(self.options.max_batch);
+        if let Some(draft) = &self.draft {
+            check_draft(model, &draft.model, &draft.name)?;
+        }
+        if self.options.speculates {
+            scheduler = scheduler.speculate(self.draft.as_ref().map(|draft| &draft.model))?;
+        }
         if self.options.cache.is_off() { Ok(scheduler) } else { scheduler.cache(&self.options.cache) }
     }
 
@@ -142,7 +149,12 @@ impl Workshop {
         model: &Model,
         work: impl FnOnce(&mut Runner) -> Result<T>,
     ) -> Result<T> {
-        work(self.open(model, None)?.scheduler().runner())
+        work(self.scheduler_of(model)?.0.runner())
+    }
+
+    fn scheduler_of(&mut self, model: &Model) -> Result<WithThreads<'_>> {
+        let index = self.open(model, None)?;
+        Ok(WithThreads::lend(self.stations[index].scheduler(), &mut self.pool))
     }
 
     /// Runs a step of every model that has requests, and a slice of one task.
@@ -156,7 +168,7 @@ impl Workshop {
         self.tasks.retain(|task| !cancelled.contains(&task.ticket));
         let mut has_moved = false;
         for station in self.stations.iter_mut().filter(|station| !station.tickets.is_empty()) {
-            match guarded(|| Ok(station.step(cancelled, &self.budget, &mut post))) {
+            match guarded(|| Ok(station.step(cancelled, &mut self.pool, &self.budget, &mut post))) {
                 Ok(rows) => has_moved |= rows > 0,
                 Err(error) => station.fail(&error, &mut post),
             }
@@ -171,7 +183,8 @@ impl Workshop {
         match job {
             Job::Work(work) => self.tasks.push_back(QueuedTask { ticket, work, memory: TaskMemory::Unasked }),
             Job::Generate(request) => {
-                let station = self.open(&request.model().clone(), None)?;
+                let index = self.open(request.model(), None)?;
+                let station = &mut self.stations[index];
                 let id = station.scheduler().submit(*request);
                 station.tickets.insert(id, ticket);
                 station.ids.insert(ticket, id);
@@ -184,17 +197,29 @@ impl Workshop {
         let mut served: Vec<_> = letters.iter().map(|(ticket, _)| *ticket).collect();
         served.sort_unstable();
         served.dedup();
-        self.last_batch = served.len();
-        let tokens =
-            letters.iter().filter(|(_, letter)| matches!(letter, Letter::Event(StreamEvent::Token { .. })));
-        self.generated_tokens += tokens.count() as u64;
+        self.counts.batch = served.len();
+        for (_, letter) in letters {
+            match letter {
+                Letter::Event(StreamEvent::Token { .. }) => self.counts.generated_tokens += 1,
+                Letter::Event(StreamEvent::Finished(Ok(completion))) => {
+                    self.counts.guesses_made += completion.guesses_made as u64;
+                    self.counts.guesses_kept += completion.guesses_kept as u64;
+                }
+                _ => {}
+            }
+        }
     }
 
     /// Gives the next task its slice. Returns whether it had the memory for one.
     fn run_slice(&mut self, rows: usize, post: &mut Post) -> bool {
         let Some(mut task) = self.tasks.pop_front() else { return false };
         let result = task.reserve(&self.budget).and_then(|is_ready| match is_ready {
-            true => guarded(|| self.with_runner(&task.work.model, |runner| (task.work.slice)(runner, rows))),
+            true => guarded(|| {
+                let lent = self.scheduler_of(&task.work.model)?;
+                let scheduler = &mut *lent.0;
+                let rows = scheduler.affordable_rows(0, rows);
+                (task.work.slice)(scheduler.runner(), rows)
+            }),
             false => Ok(None),
         });
         let has_run = matches!(task.memory, TaskMemory::Held(_));
@@ -238,8 +263,10 @@ impl Station {
     }
 
     /// Returns the tokens that the model read.
-    fn step(&mut self, cancelled: &[Ticket], budget: &Budget, post: &mut Post) -> usize {
+    fn step(&mut self, cancelled: &[Ticket], pool: &mut Pool, budget: &Budget, post: &mut Post) -> usize {
         let Self { scheduler: Some(scheduler), tickets, ids, .. } = self else { return 0 };
+        let lent = WithThreads::lend(scheduler, pool);
+        let scheduler = &mut *lent.0;
         for id in cancelled.iter().filter_map(|ticket| ids.get(ticket)) {
             scheduler.cancel(*id);
         }
@@ -263,6 +290,22 @@ impl Station {
         self.scheduler = None;
         self.ids.clear();
         post.letters.extend(self.tickets.drain().map(|(_, ticket)| (ticket, Letter::Failed(error.clone()))));
+    }
+}
+
+/// A scheduler that has the engine's threads until this is dropped, by a panic too.
+struct WithThreads<'a>(&'a mut Scheduler, &'a mut Pool);
+
+impl<'a> WithThreads<'a> {
+    fn lend(scheduler: &'a mut Scheduler, pool: &'a mut Pool) -> Self {
+        scheduler.runner().swap_pool(pool);
+        Self(scheduler, pool)
+    }
+}
+
+impl Drop for WithThreads<'_> {
+    fn drop(&mut self) {
+        self.0.runner().swap_pool(self.1);
     }
 }
 

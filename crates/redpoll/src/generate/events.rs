@@ -129,6 +129,10 @@ pub struct Completion {
     pub prompt_tokens: usize,
     /// Those of them that did not have to be read again.
     pub cached_tokens: usize,
+    /// Tokens that were guessed ahead, and checked.
+    pub guesses_made: usize,
+    /// Those of them that were right, and so saved a step each.
+    pub guesses_kept: usize,
     /// From the request's first step to its first token.
     pub prompt_time: Duration,
     /// From its first token to its last.

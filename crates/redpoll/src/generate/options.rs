@@ -10,7 +10,8 @@ use redpoll_text::{RecommendedSampling, Thinking};
 use serde_json::{Map, Value};
 
 use crate::{
-    Error, ModelInfo, Prompt, Result, State, Tool,
+    Error, Model, Prompt, Result, State, Tool,
+    arch::Habits,
     language::Language,
     sampler::{Draw, Penalties, Random, Sampler, Step},
 };
@@ -305,12 +306,11 @@ impl GenerateOptions {
             .map_err(|error| error.about("stop_token"))
     }
 
-    pub(super) fn sampler(&self, info: &ModelInfo, language: &Language, is_chat: bool) -> Result<Sampler> {
-        let is_rwkv = info.flat_state_len.is_some();
-        let usual = if is_rwkv {
-            self.usual_for_rwkv(info, is_chat)
-        } else {
-            Self::usual_for_llama(language.settings.sampling)
+    pub(super) fn sampler(&self, model: &Model, language: &Language, is_chat: bool) -> Result<Sampler> {
+        let habits = model.0.network.habits;
+        let usual = match habits {
+            Habits::Rwkv | Habits::Rwkv7 => self.usual_for_rwkv(habits == Habits::Rwkv7, is_chat),
+            Habits::Llama => Self::usual_for_llama(language.settings.sampling),
         };
         let chosen = (usual.temperature(self.temperature).top_k(self.top_k).top_p(self.top_p))
             .min_p(self.min_p)
@@ -319,7 +319,7 @@ impl GenerateOptions {
             .frequency_penalty(self.frequency_penalty)
             .penalty_decay(self.penalty_decay);
         // A model's own settings may be out of range too.
-        chosen.check(info.vocab_size)?;
+        chosen.check(model.info().vocab_size)?;
 
         let penalties = Penalties {
             repeat: self.repeat_penalty.unwrap_or(Penalties::NONE.repeat),
@@ -331,7 +331,7 @@ impl GenerateOptions {
         let draw = match chosen.temperature.unwrap_or(1.0) {
             0.0 => Draw::Greedy,
             temperature if self.as_llama2c => Draw::Llama2c { temperature, top_p: self.top_p.unwrap_or(1.0) },
-            _ => Draw::Weighted(chosen.steps(is_rwkv)),
+            _ => Draw::Weighted(chosen.steps(habits)),
         };
         let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         let random = if self.as_llama2c { Random::Xorshift(seed) } else { Random::SplitMix(seed) };
@@ -341,13 +341,13 @@ impl GenerateOptions {
     }
 
     /// The steps that change anything, in the order of the `rwkv` package or of `transformers`.
-    fn steps(&self, is_rwkv: bool) -> Vec<Step> {
+    fn steps(&self, habits: Habits) -> Vec<Step> {
         let temperature = self.temperature.filter(|&value| value != 1.0).map(Step::Temperature);
         let top_k = self.top_k.filter(|&count| count > 0).map(Step::TopK);
         let top_p = self.top_p.filter(|&p| p < 1.0).map(Step::TopP);
         let min_p = self.min_p.filter(|&p| p > 0.0).map(Step::MinP);
         let typical = self.typical_p.filter(|&p| p < 1.0).map(Step::Typical);
-        let order = if is_rwkv {
+        let order = if habits != Habits::Llama {
             [top_p, top_k, min_p, typical, temperature]
         } else {
             [temperature, top_k, top_p, min_p, typical]
@@ -356,9 +356,9 @@ impl GenerateOptions {
     }
 
     /// The settings that RWKV's authors give for G1 models, and for the World models before them.
-    fn usual_for_rwkv(&self, info: &ModelInfo, is_chat: bool) -> Self {
+    fn usual_for_rwkv(&self, is_g1: bool, is_chat: bool) -> Self {
         let has_tools = !self.offered_tools().is_empty();
-        let (usual, [presence, frequency, decay]) = match info.architecture.starts_with("rwkv7") {
+        let (usual, [presence, frequency, decay]) = match is_g1 {
             true if is_chat && self.thinking_mode() == Thinking::On => {
                 (Self::default().temperature(0.96).top_p(0.9), [1.0, 0.09, 0.994])
             }

@@ -102,6 +102,8 @@ impl Reply {
                 stop_string: None,
                 prompt_tokens: prompt.len(),
                 cached_tokens: 0,
+                guesses_made: 0,
+                guesses_kept: 0,
                 prompt_time: Duration::ZERO,
                 generation_time: Duration::ZERO,
                 snapshots: Vec::new(),

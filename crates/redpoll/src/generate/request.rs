@@ -239,7 +239,7 @@ impl Request {
             }
             _ => None,
         };
-        let mut sampler = options.sampler(model.info(), language, is_chat)?;
+        let mut sampler = options.sampler(model, language, is_chat)?;
         Ok(Self {
             model: model.clone(),
             reply: Reply::new(language, options, &encoded, is_chat, *sampler.random())?,
@@ -271,6 +271,18 @@ impl Request {
             origin: self.origin.clone(),
             start: self.start.clone(),
             keeps_snapshots: self.keeps_snapshots,
+        }
+    }
+
+    /// Puts `tokens` in place of the prompt's first `len`.
+    pub(crate) fn replace_start(&mut self, len: usize, tokens: &[u32]) {
+        let Encoded { tokens: prompt, marks, .. } = &mut self.prompt;
+        *prompt = [tokens, &prompt[len..]].concat();
+        marks.retain(|&mark| mark > len);
+        marks.iter_mut().for_each(|mark| *mark += tokens.len() - len);
+        self.reply.completion.prompt_tokens = prompt.len();
+        if self.reply.prompt_alternatives.is_some() {
+            self.reply.completion.scored_prompt = prompt[1..].into();
         }
     }
 

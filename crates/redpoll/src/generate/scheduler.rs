@@ -1,13 +1,20 @@
 //! The one generation loop.
 
-use std::{collections::VecDeque, fmt, mem, ops::ControlFlow};
+use std::{fmt, mem, ops::ControlFlow};
 
 use redpoll_core::recycle;
 
-use super::{Completion, Event, FinishReason, Request, lane::Lane, sequence::Sequence};
+use super::{
+    Completion, Event, FinishReason, Request,
+    lane::Lane,
+    memory,
+    queue::{Admission, Queue},
+    sequence::Sequence,
+    speculation::{self, Draft},
+};
 use crate::{
-    CacheOptions, Error, Model, Result, Runner, Segment, runner::STEP_ROWS, sampler::Logits,
-    state::PrefixCache,
+    CacheOptions, Error, Model, Reservation, Result, Runner, Segment, arch::STEP_ROWS, budget::Budget,
+    sampler::Logits, state::PrefixCache,
 };
 
 /// The prompt tokens in a step while another request is generating: enough for the matrix kernels'
@@ -44,7 +51,12 @@ pub struct Scheduler {
     cache: Option<PrefixCache>,
     max_batch: usize,
     next_id: u64,
-    waiting: VecDeque<(RequestId, Request)>,
+    budget: Budget,
+    /// The runner keeps the scratch memory of its largest step.
+    scratch: Reservation,
+    is_speculating: bool,
+    draft: Option<Draft>,
+    queue: Queue,
     /// Those that were cancelled while they waited.
     withdrawn: Vec<(RequestId, Request)>,
     /// The oldest first.
@@ -60,25 +72,28 @@ pub struct Scheduler {
 impl Scheduler {
     /// A scheduler on `threads`, the caller's included. 0 is one for each physical core.
     pub fn new(model: &Model, threads: usize) -> Self {
+        Self::within(model, threads, &Budget::unlimited())
+    }
+
+    pub(crate) fn within(model: &Model, threads: usize, budget: &Budget) -> Self {
         let runner = Runner::new(model, threads);
-        let logits = (0..runner.threads()).map(|_| Logits::new(model.info().vocab_size)).collect();
         Self {
             runner,
             cache: None,
             max_batch: 16,
             next_id: 0,
-            waiting: VecDeque::new(),
+            budget: budget.clone(),
+            scratch: budget.lasting_reservation(),
+            is_speculating: false,
+            draft: None,
+            queue: Queue::default(),
             withdrawn: Vec::new(),
             running: Vec::new(),
-            logits,
+            logits: Vec::new(),
             last_step_rows: 0,
             segments: Vec::new(),
             readers: Vec::new(),
         }
-    }
-
-    pub(crate) fn within(model: &Model, threads: usize, _: &crate::budget::Budget) -> Self {
-        Self::new(model, threads)
     }
 
     /// Runs up to this many requests at once, 16 by default. Others wait their turn, and hold no state
@@ -91,7 +106,13 @@ impl Scheduler {
     /// Keeps states in a prefix cache, so that a prompt which starts like an earlier one is not read
     /// again. Fails if the cache's folder cannot be used.
     pub fn cache(self, options: &CacheOptions) -> Result<Self> {
-        Ok(Self { cache: Some(PrefixCache::new(self.runner.model(), options)?), ..self })
+        Ok(Self { cache: Some(PrefixCache::new(self.runner.model(), options, &self.budget)?), ..self })
+    }
+
+    /// Has steps check guesses from earlier text, and from `draft` if there is one.
+    pub(crate) fn speculate(self, draft: Option<&Model>) -> Result<Self> {
+        let draft = draft.map(|draft| Draft::new(draft, self.runner.model(), &self.budget)).transpose()?;
+        Ok(Self { is_speculating: true, draft, ..self })
     }
 
     /// The memory that its cache takes.
@@ -106,7 +127,7 @@ impl Scheduler {
 
     /// How many requests wait for a place in the batch, or for another to read their prompt.
     pub fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.queue.len()
     }
 
     /// How many tokens the model read in the last step, of prompts and of replies.
@@ -122,7 +143,7 @@ impl Scheduler {
     /// Queues a request for the next [`step`](Self::step).
     pub fn submit(&mut self, request: Request) -> RequestId {
         self.next_id += 1;
-        self.waiting.push_back((RequestId(self.next_id), request));
+        self.queue.push(RequestId(self.next_id), request);
         RequestId(self.next_id)
     }
 
@@ -130,20 +151,21 @@ impl Scheduler {
     pub fn cancel(&mut self, id: RequestId) {
         if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
             sequence.outcome = Some(Ok(FinishReason::Cancelled));
-        } else if let Ok(index) = self.waiting.binary_search_by_key(&id, |(id, _)| *id) {
-            self.withdrawn.extend(self.waiting.remove(index));
+        } else if let Some(request) = self.queue.remove(id) {
+            self.withdrawn.push((id, request));
         }
     }
 
     /// Whether every request has had its [`Event::Finished`].
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty() && self.withdrawn.is_empty()
+        self.running.is_empty() && self.queue.len() == 0 && self.withdrawn.is_empty()
     }
 
     /// Runs the model once: a token for every request that is generating, and a part of the others'
     /// prompts. A step that neither starts nor ends a request usually allocates nothing.
     pub fn step(&mut self, mut on_event: impl FnMut(RequestId, Event<'_>)) {
         self.retire(&mut on_event);
+        memory::provide_for(&mut self.running, self.runner.model());
         self.admit(&mut on_event);
         self.plan();
         self.advance(&mut on_event);
@@ -175,56 +197,71 @@ impl Scheduler {
         }
     }
 
-    /// Fills the batch in order. A request whose prompt another is reading holds its place, but waits.
     fn admit(&mut self, emit: &mut dyn FnMut(RequestId, Event<'_>)) {
-        let Self { running, waiting, runner, cache, .. } = self;
-        for sequence in &*running {
-            let requests = waiting.iter_mut().map(|(_, request)| request);
-            sequence.share_reading(requests.filter(|request| request.model.is(runner.model())));
-        }
-        let mut held = 0;
-        while running.len() + held < self.max_batch
-            && let Some((_, next)) = waiting.get(held)
-        {
-            if running.iter().any(|sequence| sequence.is_awaited_by(next)) {
-                held += 1;
-            } else if let Some((id, request)) = waiting.remove(held) {
-                let sequence = if request.model.is(runner.model()) {
-                    Sequence::new(id, request, cache.as_mut())
-                } else {
-                    Err(Error::invalid("the request was made for another model"))
-                };
-                match sequence {
-                    Ok(sequence) => running.push(sequence),
-                    Err(error) => emit(id, Event::Finished(Err(error))),
-                }
-            }
-        }
-        for sequence in running {
-            sequence.lanes[0].is_awaited =
-                !sequence.is_decoding() && waiting.iter().any(|(_, request)| sequence.is_awaited_by(request));
-        }
+        let needs = Admission {
+            model: self.runner.model(),
+            max_batch: self.max_batch,
+            budget: &self.budget,
+            cache: self.cache.as_mut(),
+        };
+        self.queue.admit(&mut self.running, needs, &mut |id, error| emit(id, Event::Finished(Err(error))));
     }
 
-    /// Gives out the step's rows. The oldest prompt has first claim on half of them, so that it cannot
-    /// starve. The rest go to the shortest first, so that a long one holds up nobody.
-    fn plan(&mut self) {
-        let (running, readers) = (&mut self.running, &mut self.readers);
-        readers.clear();
-        for (index, sequence) in running.iter_mut().enumerate() {
-            sequence.quota = if sequence.is_decoding() { sequence.demand() } else { 0 };
-            readers.extend((sequence.quota == 0).then_some(index));
+    /// How many of `wanted` rows a step can have besides `needed` ones, and at least one. Scratch memory
+    /// is reserved for them, but never more than half of what is free, which is left for states.
+    pub(crate) fn affordable_rows(&mut self, needed: usize, wanted: usize) -> usize {
+        let bytes = |rows: usize| self.runner.model().scratch_bytes((needed + rows).min(STEP_ROWS)) as u64;
+        let most = self.scratch.bytes().saturating_add(self.budget.free() / 2);
+        let mut rows = wanted;
+        while rows > 1 && bytes(rows) > most {
+            rows /= 2;
         }
-        let mut rows = if readers.len() < running.len() { SHARED_STEP_ROWS } else { STEP_ROWS };
-        let oldest = readers.first().map(|&index| (index, rows / 2));
-        readers.sort_unstable_by_key(|&index| (running[index].lanes[0].unread(), index));
-        for (index, most) in oldest.into_iter().chain(readers.iter().map(|&index| (index, usize::MAX))) {
-            let granted = (running[index].demand() - running[index].quota).min(rows).min(most);
+        if bytes(rows) > self.scratch.bytes() {
+            self.scratch.set(bytes(rows));
+            self.budget.trim_caches();
+        }
+        rows
+    }
+
+    /// Gives out the step's rows: one to each lane that is generating, and the rest to prompts.
+    fn plan(&mut self) {
+        self.readers.clear();
+        let mut decoding_rows = 0;
+        let mut prompt_rows = 0;
+        for (index, sequence) in self.running.iter_mut().enumerate() {
+            sequence.quota = 0;
+            if sequence.is_decoding() {
+                sequence.quota = sequence.demand();
+                decoding_rows += sequence.quota;
+            } else if sequence.demand() > 0 {
+                prompt_rows += sequence.demand();
+                self.readers.push(index);
+            }
+        }
+        let most = if decoding_rows > 0 { SHARED_STEP_ROWS } else { STEP_ROWS };
+        let rows = self.affordable_rows(decoding_rows, prompt_rows.min(most));
+        self.share_among_readers(rows);
+        self.running.iter_mut().for_each(Sequence::plan);
+        if self.is_speculating && self.affordable_rows(0, speculation::MOST_ROWS) == speculation::MOST_ROWS {
+            speculation::add_guesses(&mut self.running, &mut self.runner, self.draft.as_mut());
+        }
+        self.last_step_rows =
+            self.running.iter().flat_map(|sequence| &sequence.lanes).map(|lane| lane.rows).sum();
+    }
+
+    /// The oldest prompt has first claim on half of the rows, so that it cannot starve. The rest go to the
+    /// shortest first, so that a long one holds up nobody.
+    fn share_among_readers(&mut self, mut rows: usize) {
+        let Some(&oldest) = self.readers.first() else { return };
+        let running = &mut self.running;
+        running[oldest].quota = running[oldest].demand().min(rows / 2);
+        rows -= running[oldest].quota;
+        self.readers.sort_unstable_by_key(|&index| (running[index].lanes[0].unread(), index));
+        for &index in &self.readers {
+            let granted = (running[index].demand() - running[index].quota).min(rows);
             running[index].quota += granted;
             rows -= granted;
         }
-        running.iter_mut().for_each(Sequence::plan);
-        self.last_step_rows = running.iter().flat_map(|sequence| &sequence.lanes).map(|lane| lane.rows).sum();
     }
 
     fn advance(&mut self, emit: &mut dyn FnMut(RequestId, Event<'_>)) {
@@ -236,19 +273,24 @@ impl Scheduler {
         if let Err(error) = result {
             return self.recover(&error);
         }
+        let vocab_size = self.runner.model().info().vocab_size;
+        self.logits.resize_with(self.runner.threads(), || Logits::new(vocab_size));
         let (outputs, pool) = self.runner.outputs_and_pool();
         for sequence in &mut self.running {
             let (id, cache) = (sequence.id, self.cache.as_mut());
             sequence
                 .advance((outputs, &mut indices), &mut self.logits[0], cache, &mut |event| emit(id, event));
         }
-        // Masks and samplers pass over the vocabulary for each request, which on one thread would cap a large batch.
-        pool.for_each(&mut self.running, &mut self.logits, |sequence, logits| {
-            sequence.choose(outputs, logits)
-        });
-        for sequence in &mut self.running {
-            let id = sequence.id;
-            sequence.extend(&mut |event| emit(id, event));
+        // Masks and samplers pass over the vocabulary for each request, which on one thread would cap a
+        // large batch. A request whose guesses are right has several tokens to choose, one after another.
+        while self.running.iter().any(Sequence::is_due) {
+            pool.for_each(&mut self.running, &mut self.logits, |sequence, logits| {
+                sequence.choose(outputs, logits)
+            });
+            for sequence in &mut self.running {
+                let id = sequence.id;
+                sequence.extend(&mut |event| emit(id, event));
+            }
         }
     }
 
@@ -261,12 +303,11 @@ impl Scheduler {
         {
             (sequence.outcome, has_failed) = (Some(Err(error.clone())), true);
         }
-        // RWKV's states are all of one size, so there the newest gives way.
-        let grows = self.runner.model().info().flat_state_len.is_none();
         let in_step =
             self.running.iter_mut().filter(|sequence| sequence.lanes.iter().any(|lane| lane.rows > 0));
+        let model = self.runner.model();
         let largest =
-            in_step.max_by_key(|sequence| (grows.then(|| sequence.lanes[0].tokens.len()), sequence.id));
+            in_step.max_by_key(|sequence| (model.state_bytes(sequence.lanes[0].tokens.len()), sequence.id));
         if let Some(sequence) = largest.filter(|_| !has_failed) {
             sequence.outcome = Some(Err(error.clone()));
         }
@@ -279,7 +320,10 @@ impl Scheduler {
         }
         for sequence in self.running.extract_if(.., |sequence| sequence.outcome.is_some()) {
             let id = sequence.id;
-            let result = sequence.finish(self.cache.as_mut(), &mut |event| emit(id, event));
+            let result =
+                sequence.finish(&mut self.runner, self.cache.as_mut(), self.draft.as_mut(), &mut |event| {
+                    emit(id, event)
+                });
             emit(id, Event::Finished(result.map(Box::new)));
         }
     }
@@ -288,7 +332,7 @@ impl Scheduler {
 impl fmt::Debug for Scheduler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Scheduler");
-        fields.field("running", &self.running.len()).field("waiting", &self.waiting.len());
+        fields.field("running", &self.running.len()).field("waiting", &self.queue.len());
         fields.finish_non_exhaustive()
     }
 }

@@ -5,13 +5,11 @@
 //! leaves nothing to repair. Once the folder is open, a failure costs one entry and is not reported.
 
 use std::{
-    cmp::Reverse,
-    collections::HashMap,
     env::consts::{ARCH, OS},
     fs::{self, File, Metadata, TryLockError},
-    io,
+    io, mem,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::{Duration, SystemTime},
 };
 
@@ -21,28 +19,30 @@ use twox_hash::XxHash3_128;
 use super::{
     State,
     file::{self, StateFile},
-    prefix::{Entry, covers, served},
+    listing::{Listed, Listing, Name, extra_bytes},
+    shelf::Entry,
 };
-use crate::{Error, ErrorKind, Model, Result};
+use crate::{Error, ErrorKind, Model, Result, lock};
 
-const ENTRY_SUFFIX: &str = ".redpoll-cache";
 const PARTIAL_PREFIX: &str = ".redpoll-cache-";
 const PARTIAL_SUFFIX: &str = ".partial";
 /// After this long without a write, a partial file is abandoned even if no lock says so.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+/// A folder of `n` entries is listed again after `n / FILES_PER_USE` uses, to see what other processes have
+/// done. So a use costs the same however large the folder is.
+const FILES_PER_USE: usize = 32;
 
 pub(super) struct Folder {
     model: Model,
     path: PathBuf,
-    budget: u64,
+    limit: u64,
     /// A hash of everything but the tokens that decides the bits of a state.
     key: u128,
-    /// The tokens of this model's entries by file name, as of the last listing.
-    known: Mutex<HashMap<String, Arc<[u32]>>>,
+    listing: Mutex<Listing>,
 }
 
 impl Folder {
-    pub fn open(model: &Model, path: &Path, budget: u64) -> Result<Self> {
+    pub fn open(model: &Model, path: &Path, limit: u64) -> Result<Self> {
         let unusable = |cause: io::Error| {
             Error::new(ErrorKind::Io, format!("{}: cannot be the cache folder: {cause}", path.display()))
         };
@@ -54,9 +54,9 @@ impl Folder {
         let folder = Self {
             model: model.clone(),
             path: std::path::absolute(path).map_err(unusable)?,
-            budget,
+            limit,
             key: XxHash3_128::oneshot(format!("{facts:?}").as_bytes()),
-            known: Mutex::default(),
+            listing: Mutex::new(Listing::new()),
         };
         // Any other failure, such as a full disk, may pass.
         if let Err(kind @ (io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem)) =
@@ -64,63 +64,79 @@ impl Folder {
         {
             return Err(unusable(kind.into()));
         }
-        folder.tidy();
-        // Reads the heads now, so that the first prompt does not wait for them.
-        folder.entries();
+        folder.trim(&mut folder.listing());
         Ok(folder)
+    }
+
+    /// Whether an entry serves every prefix of its tokens.
+    pub fn rewinds(&self) -> bool {
+        self.model.rewinds()
     }
 
     /// The state after the most of `wanted`, if that is more than `to_beat` tokens.
     pub fn load(&self, wanted: &[u32], to_beat: usize) -> Option<State> {
-        let useful = |(name, tokens): (String, Arc<[u32]>)| {
-            let len = served(&self.model, &tokens, wanted);
-            (len > to_beat).then_some((len, name, tokens))
-        };
-        let mut candidates: Vec<_> = self.entries().into_iter().filter_map(useful).collect();
-        candidates.sort_by_key(|&(len, ..)| Reverse(len));
-        candidates.into_iter().find_map(|(len, name, tokens)| {
+        let mut listing = self.listing();
+        loop {
+            let (len, name) = match self.rewinds() {
+                true => listing.by_tokens().best(wanted).filter(|&(len, _)| len > to_beat)?,
+                false => listing.longest_whole(self.key, wanted, to_beat)?,
+            };
+            drop(listing);
             // The file may have been replaced since it was listed.
-            self.read(&name, |file, found| (found == *tokens).then(|| file.read(len)).transpose())?
-        })
+            let serves =
+                |found: &[u32]| found.starts_with(&wanted[..len]) && (self.rewinds() || found.len() == len);
+            if let Some(Some(state)) =
+                self.read(name, |file, found| serves(&found).then(|| file.read(len)).transpose())
+            {
+                return Some(state);
+            }
+            listing = lock(&self.listing);
+            listing.remove(name);
+        }
     }
 
     /// Makes `entry` the most recently used, and writes it unless a file already covers it.
     pub fn keep(&self, entry: &Entry) {
-        let entries = self.entries();
-        let touch =
-            |name| File::options().write(true).open(self.path.join(name))?.set_modified(SystemTime::now());
-        if entries
-            .iter()
-            .any(|(name, tokens)| covers(&self.model, tokens, &entry.tokens) && touch(name).is_ok())
-        {
+        let name = Name::of(self.key, &entry.tokens);
+        let covering = self.listing().by_tokens().covering(&entry.tokens);
+        if self.touch(covering.unwrap_or(name)).is_some() {
             return;
         }
-        if let Ok(written) = self.write(entry) {
-            for (name, tokens) in entries {
-                if name != written && covers(&self.model, &entry.tokens, &tokens) {
-                    self.remove(&name);
-                }
-            }
-            self.tidy();
+        let Ok(listed) = self.write(name, entry) else { return };
+        let mut listing = lock(&self.listing);
+        listing.remove(name);
+        while let Some(needless) = listing.by_tokens().covered_by(&entry.tokens) {
+            self.delete(needless, &mut listing);
         }
+        listing.insert(name, listed);
+        self.trim(&mut listing);
     }
 
-    /// Returns the file's name. It is not synced: checksums catch what a power cut leaves.
-    fn write(&self, entry: &Entry) -> io::Result<String> {
-        let tokens = entry.tokens.iter().flat_map(|token| token.to_le_bytes());
-        let extra: Vec<u8> = self.key.to_le_bytes().into_iter().chain(tokens).collect();
-        if file::file_bytes(&self.model, entry.tokens.len(), extra.len()) > self.budget.into() {
+    /// Marks a listed entry as used now. `None` if it has no file.
+    fn touch(&self, name: Name) -> Option<()> {
+        let mut listing = lock(&self.listing);
+        let listed = listing.remove(name)?;
+        let used = SystemTime::now();
+        File::options().write(true).open(self.path_of(name)).ok()?.set_modified(used).ok()?;
+        listing.insert(name, Listed { used, ..listed });
+        Some(())
+    }
+
+    /// The file is not synced: checksums catch what a power cut leaves.
+    fn write(&self, name: Name, entry: &Entry) -> io::Result<Listed> {
+        let extra = extra_bytes(self.key, &entry.tokens);
+        if file::file_bytes(&self.model, entry.tokens.len(), extra.len()) > self.limit.into() {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        let name = format!("{:032x}-{:032x}{ENTRY_SUFFIX}", self.key, XxHash3_128::oneshot(&extra));
         // Someone may have cleared the cache by deleting the folder.
         fs::create_dir_all(&self.path)?;
         let partial = self.partial()?;
         file::write(&entry.state, &extra, partial.as_file())?;
         // The system's own stamp is too coarse to order entries that are written in quick succession.
-        let _ = partial.as_file().set_modified(SystemTime::now());
-        partial.persist(self.path.join(&name))?;
-        Ok(name)
+        let used = SystemTime::now();
+        let _ = partial.as_file().set_modified(used);
+        let bytes = partial.persist(self.path_of(name))?.metadata()?.len();
+        Ok(Listed { used, bytes, tokens: self.rewinds().then(|| entry.tokens.clone()) })
     }
 
     /// A new file, locked for as long as its writer lives if the file system has locks.
@@ -131,26 +147,44 @@ impl Folder {
         Ok(partial)
     }
 
-    /// The names and tokens of this model's entries, those from other processes included.
-    fn entries(&self) -> Vec<(String, Arc<[u32]>)> {
-        let ours = format!("{:032x}", self.key);
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        let names =
-            self.files().map(|(name, _)| name).filter(|name| name.starts_with(&ours) && is_entry(name));
-        let entries: Vec<_> = names
-            .filter_map(|name| {
-                let tokens =
-                    known.get(&name).cloned().or_else(|| self.read(&name, |_, tokens| Ok(tokens.into())))?;
-                Some((name, tokens))
-            })
-            .collect();
-        *known = entries.iter().cloned().collect();
-        entries
+    /// The listing for one use, brought up to date if that is due.
+    fn listing(&self) -> MutexGuard<'_, Listing> {
+        let mut listing = lock(&self.listing);
+        match listing.fresh_for.checked_sub(1) {
+            Some(uses) => listing.fresh_for = uses,
+            None => *listing = self.list(mem::replace(&mut listing, Listing::new())),
+        }
+        listing
+    }
+
+    /// Lists the folder, and deletes abandoned partial files. `earlier` saves reading the tokens again.
+    fn list(&self, mut earlier: Listing) -> Listing {
+        let mut listing = Listing::new();
+        for file in fs::read_dir(&self.path).into_iter().flatten().map_while(Result::ok) {
+            // An entry's metadata does not follow links, so only regular files count.
+            let Some(found) = file.metadata().ok().filter(Metadata::is_file) else { continue };
+            let Ok(file_name) = file.file_name().into_string() else { continue };
+            if let Some(name) = Name::parse(&file_name) {
+                let mut tokens = earlier.remove(name).and_then(|listed| listed.tokens);
+                if tokens.is_none() && name.key == self.key && self.rewinds() {
+                    tokens = self.read(name, |_, tokens| Ok(tokens.into()));
+                }
+                let used = found.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+                listing.insert(name, Listed { used, bytes: found.len(), tokens });
+            } else if file_name.starts_with(PARTIAL_PREFIX)
+                && file_name.ends_with(PARTIAL_SUFFIX)
+                && is_abandoned(&file.path(), &found)
+            {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+        listing.fresh_for = listing.len() / FILES_PER_USE;
+        listing
     }
 
     /// Gives an entry's file and tokens to `then`. An entry that turns out to be damaged is deleted.
-    fn read<T>(&self, name: &str, then: impl FnOnce(StateFile<'_>, Vec<u32>) -> Result<T>) -> Option<T> {
-        let path = self.path.join(name);
+    fn read<T>(&self, name: Name, then: impl FnOnce(StateFile<'_>, Vec<u32>) -> Result<T>) -> Option<T> {
+        let path = self.path_of(name);
         let result = StateFile::open(&self.model, &path).and_then(|(file, extra)| {
             match extra.strip_prefix(&self.key.to_le_bytes()).map(<[u8]>::as_chunks) {
                 Some((tokens, [])) if tokens.len() == file.position() => {
@@ -159,51 +193,31 @@ impl Folder {
                 _ => Err(Error::new(ErrorKind::BadFile, "not the entry that its name says")),
             }
         });
-        if result.as_ref().is_err_and(|error| !matches!(error.kind(), ErrorKind::Io | ErrorKind::Device)) {
-            self.remove(name);
+        let may_pass = |error: &Error| {
+            matches!(error.kind(), ErrorKind::Io | ErrorKind::Device | ErrorKind::OutOfMemory)
+        };
+        if result.as_ref().is_err_and(|error| !may_pass(error)) {
+            let _ = fs::remove_file(&path);
         }
         result.ok()
     }
 
-    /// Deletes abandoned partial files, and the least recently used entries that are over the budget.
-    fn tidy(&self) {
-        let mut entries = Vec::new();
-        for (name, file) in self.files() {
-            let partial = name.starts_with(PARTIAL_PREFIX) && name.ends_with(PARTIAL_SUFFIX);
-            match file.metadata() {
-                Ok(found) if is_entry(&name) => entries.push((found.modified().ok(), found.len(), name)),
-                Ok(found) if partial && is_abandoned(&file.path(), &found) => self.remove(&name),
-                _ => {}
-            }
-        }
-        entries.sort();
-        let mut total = 0u64;
-        for (_, len, name) in entries.iter().rev() {
-            total = total.saturating_add(*len);
-            if total > self.budget {
-                self.remove(name);
-            }
+    /// Deletes the least recently used entries that are over the limit.
+    fn trim(&self, listing: &mut Listing) {
+        while let Some(name) = listing.surplus(self.limit) {
+            self.delete(name, listing);
         }
     }
 
-    /// The folder's regular files: no links and no folders.
-    fn files(&self) -> impl Iterator<Item = (String, fs::DirEntry)> {
-        let listing = fs::read_dir(&self.path).into_iter().flatten().map_while(Result::ok);
-        let files = listing.filter(|file| file.file_type().is_ok_and(|kind| kind.is_file()));
-        files.filter_map(|file| Some((file.file_name().into_string().ok()?, file)))
-    }
-
-    fn remove(&self, name: &str) {
+    fn delete(&self, name: Name, listing: &mut Listing) {
+        listing.remove(name);
         // Another process may have been first.
-        let _ = fs::remove_file(self.path.join(name));
+        let _ = fs::remove_file(self.path_of(name));
     }
-}
 
-/// Whether `name` is that of an entry, of any model and release.
-fn is_entry(name: &str) -> bool {
-    let is_hash = |text: &str| text.len() == 32 && text.bytes().all(|digit| digit.is_ascii_hexdigit());
-    let hashes = name.strip_suffix(ENTRY_SUFFIX).and_then(|stem| stem.split_once('-'));
-    hashes.is_some_and(|(key, tokens)| is_hash(key) && is_hash(tokens))
+    fn path_of(&self, name: Name) -> PathBuf {
+        self.path.join(name.file_name())
+    }
 }
 
 fn is_abandoned(partial: &Path, found: &Metadata) -> bool {

@@ -6,14 +6,12 @@ mod determinism;
 mod embeddings;
 mod fixtures;
 mod generation;
-mod json;
 mod loading;
 #[cfg(feature = "gpu")]
 mod offloading;
 mod reference;
 mod schemas;
 mod serving;
-mod sharing;
 mod streams;
 mod support;
 mod text_support;

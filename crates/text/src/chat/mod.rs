@@ -253,6 +253,11 @@ impl ChatTemplate {
         Ok(self.encode(tokenizer, self.render(tokenizer, messages, None)?)?.1)
     }
 
+    /// Whether, without tools, a conversation's text is that of each of its turns, one after another.
+    pub fn is_turn_by_turn(&self) -> bool {
+        matches!(*self.style, Style::Rwkv(_))
+    }
+
     /// Text that ends the assistant's turn, besides [`Tokenizer::eos`].
     pub fn stop_strings(&self) -> Vec<String> {
         match &*self.style {

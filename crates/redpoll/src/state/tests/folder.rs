@@ -15,8 +15,7 @@ use crate::ErrorKind;
 
 /// With nothing in memory, so that every hit is the folder's.
 fn open(model: &Model, folder: &Path, bytes: u64) -> PrefixCache {
-    PrefixCache::new(model, &CacheOptions::default().memory_bytes(0).folder(folder).folder_bytes(bytes))
-        .unwrap()
+    new_cache(model, &CacheOptions::default().memory_bytes(0).folder(folder).folder_bytes(bytes)).unwrap()
 }
 
 fn files(folder: &Path) -> BTreeSet<PathBuf> {
@@ -48,7 +47,7 @@ fn entries_outlive_the_cache_and_models_share_a_folder() {
     assert_eq!(files(&folder).len(), 2 + 2 + 1 + 1, "a Llama's longer entry replaces the shorter");
     for (model, partial) in models.iter().zip([10, 10, 70, 70]) {
         assert_eq!(hit(&mut open(model, &folder, u64::MAX), &branch(&tokens, 70, 3)), partial);
-        let mut cache = PrefixCache::new(model, &CacheOptions::default().folder(&folder)).unwrap();
+        let mut cache = new_cache(model, &CacheOptions::default().folder(&folder)).unwrap();
         store(&mut cache, model, &tokens[..5]);
         assert_eq!(hit(&mut cache, &tokens), 130, "the folder has more than the memory");
     }
@@ -59,7 +58,7 @@ fn the_folder_evicts_by_last_use_even_when_memory_served_it() {
     let (model, folder) = (rwkv(), tempdir().unwrap());
     let budget = 2 * fs::metadata(leave(&model, folder.path(), &[1])).unwrap().len();
     let options = CacheOptions::default().folder(folder.path()).folder_bytes(budget);
-    let mut cache = PrefixCache::new(&model, &options).unwrap();
+    let mut cache = new_cache(&model, &options).unwrap();
     assert!(holds(&mut cache, &[1]));
     store(&mut cache, &model, &[2]);
     assert!(holds(&mut cache, &[1]));
@@ -141,12 +140,12 @@ fn a_folder_that_fails_costs_only_its_entries() {
     let (model, parent) = (rwkv(), tempdir().unwrap());
     let folder = parent.path().join("cache");
     let options = CacheOptions::default().folder(&folder);
-    let mut cache = PrefixCache::new(&model, &options).unwrap();
+    let mut cache = new_cache(&model, &options).unwrap();
     fs::remove_dir(&folder).unwrap();
     fs::write(&folder, "in the way").unwrap();
     store(&mut cache, &model, &[1]);
     assert!(holds(&mut cache, &[1]));
-    let error = PrefixCache::new(&model, &options).unwrap_err();
+    let error = new_cache(&model, &options).unwrap_err();
     assert!(error.kind() == ErrorKind::Io && error.to_string().contains("cache folder"), "{error}");
 
     fs::remove_file(&folder).unwrap();

@@ -9,7 +9,7 @@ use std::borrow::Cow;
 use redpoll_testkit::{LlamaSpec, Rng, RwkvSpec, Version};
 
 use super::{CacheOptions, PrefixCache, State};
-use crate::{LoadOptions, Model, Runner};
+use crate::{LoadOptions, Model, Result, Runner, budget::Budget};
 
 pub(super) fn rwkv() -> Model {
     rwkv_from(RwkvSpec::new(Version::V7), &LoadOptions::default())
@@ -55,10 +55,24 @@ fn assert_continues(mut state: State, tokens: &[u32]) {
     assert!(bits(&mut state, rest) == bits(&mut model.new_state().unwrap(), tokens), "the logits differ");
 }
 
+fn new_cache(model: &Model, options: &CacheOptions) -> Result<PrefixCache> {
+    PrefixCache::new(model, options, &Budget::unlimited())
+}
+
+/// What a scheduler would start `tokens` from. The last is left to read, because logits are not kept.
+fn search(cache: &mut PrefixCache, tokens: &[u32]) -> Option<State> {
+    let wanted = tokens.split_last()?.1;
+    let Some(state) = cache.search_of_folder(wanted).and_then(|search| search()) else {
+        return cache.find(None, wanted);
+    };
+    cache.insert(None, &wanted[..state.position], Cow::Borrowed(&state));
+    Some(state)
+}
+
 /// How many of `tokens` the cache serves. A hit must give the same bits as a miss.
 #[track_caller]
 fn hit(cache: &mut PrefixCache, tokens: &[u32]) -> usize {
-    let Some(state) = cache.longest_prefix_after(None, tokens) else { return 0 };
+    let Some(state) = search(cache, tokens) else { return 0 };
     let position = state.position;
     assert!(position > 0);
     assert_continues(state, tokens);
@@ -72,5 +86,5 @@ fn holds(cache: &mut PrefixCache, tokens: &[u32]) -> bool {
 }
 
 fn store(cache: &mut PrefixCache, model: &Model, tokens: &[u32]) {
-    cache.insert_after(None, tokens, Cow::Owned(after(model, tokens)));
+    cache.insert(None, tokens, Cow::Owned(after(model, tokens)));
 }

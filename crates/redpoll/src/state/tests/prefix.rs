@@ -3,7 +3,7 @@
 use super::*;
 
 fn cache_of(model: &Model, bytes: usize) -> PrefixCache {
-    PrefixCache::new(model, &CacheOptions::default().memory_bytes(bytes as u64)).unwrap()
+    new_cache(model, &CacheOptions::default().memory_bytes(bytes as u64)).unwrap()
 }
 
 #[test]
@@ -84,13 +84,13 @@ fn random_conversations_stay_exact_and_within_the_budget() {
             tokens.truncate(rng.below(200));
             let more = 1 + rng.below(50);
             tokens.extend(rng.tokens(more, 250));
-            let found = cache.longest_prefix_after(None, &tokens);
+            let found = search(&mut cache, &tokens);
             hits += usize::from(found.is_some());
             let mut state = found.unwrap_or_else(|| model.new_state().unwrap());
             assert_continues(state.clone(), &tokens);
             let rest = &tokens[state.position..];
             runner.eval(&mut state, rest).unwrap();
-            cache.insert_after(None, &tokens, Cow::Borrowed(&state));
+            cache.insert(None, &tokens, Cow::Borrowed(&state));
             assert!(cache.bytes() <= budget as u64);
             seen.push(tokens);
         }

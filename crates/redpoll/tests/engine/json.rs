@@ -1,13 +1,19 @@
 //! Options, prompts and results as JSON.
 
-use redpoll::{ErrorKind, GenerateOptions, Message, Prompt, Tool, ToolCall, ToolChoice, internal::json};
+use redpoll::{
+    DType, EngineOptions, ErrorKind, GenerateOptions, LoadOptions, Message, Prompt, Tool, ToolCall,
+    ToolChoice,
+};
 use serde_json::{Value, json};
 
 use crate::text_support::{letters, models};
 
 #[track_caller]
-fn assert_reads(value: Value, is_chat: bool, expected: GenerateOptions) {
-    assert_eq!(format!("{:?}", json::generate_options(&value, is_chat).unwrap()), format!("{expected:?}"));
+fn assert_reads(value: Value, expected: GenerateOptions) {
+    assert_eq!(
+        format!("{:?}", GenerateOptions::default().with_json(&value).unwrap()),
+        format!("{expected:?}")
+    );
 }
 
 #[test]
@@ -28,29 +34,27 @@ fn every_option_reaches_its_setter() {
         .penalty_decay(0.11);
     let expected = expected.seed(u64::MAX).thinking(true).thinking_budget(12).logprobs(13);
     let expected = expected.logit_bias(14, -1.5).ban(15).stop("x").stop("y").stop_token(16);
-    assert_reads(all.clone(), false, expected.clone().guidance(1.5, "no"));
-    assert_reads(all, true, expected.guidance(1.5, Message::user("no")));
-    assert_reads(json!({"stop": "x", "seed": null, "cfg_scale": 1}), false, none().stop("x"));
-    assert_reads(Value::Null, false, none());
+    assert_reads(all, expected.guidance_text(1.5, "no"));
+    assert_reads(json!({"stop": "x", "seed": null}), none().stop("x"));
+    assert_reads(Value::Null, none());
 }
 
 #[test]
 fn schemas_and_tools_are_read() {
     let (none, schema) = (GenerateOptions::default, json!({"type": "object"}));
     for value in [schema.clone(), json!(schema.to_string())] {
-        assert_reads(json!({"json_schema": value}), false, none().json_schema(schema.to_string()));
+        assert_reads(json!({"json_schema": value}), none().json_schema(schema.to_string()));
     }
     assert_reads(
         json!({"json_object": true, "tool_choice": "none"}),
-        true,
         none().json_object().tool_choice(ToolChoice::None),
     );
-    let tools = json!([{"name": "a"}, {"name": "b", "description": "c", "parameters": schema}]);
-    let expected = none().tool(Tool::new("a", "", "")).tool(Tool::new("b", "c", schema.to_string()));
+    let tools = json!([{"name": "a"}, {"type": "function", "function": {"name": "b", "description": "c", "parameters": schema, "strict": true}}]);
+    let expected =
+        none().tool(Tool::new("a", "", "").with_strict(false)).tool(Tool::new("b", "c", schema.to_string()));
     let expected = expected.tool_choice(ToolChoice::Named("b".into())).parallel_tool_calls(false);
     assert_reads(
         json!({"tools": tools, "tool_choice": {"name": "b"}, "parallel_tool_calls": false}),
-        true,
         expected,
     );
 }
@@ -69,11 +73,11 @@ fn wrong_options_are_refused_by_name() {
         (json!({"logit_bias": {"a": 1}}), "`logit_bias`"),
         (json!({"json_schema": 1}), "`json_schema`"),
         (json!({"tool_choice": "any"}), "`tool_choice`"),
-        (json!({"tools": [{"name": "a", "strict": true}]}), "unknown name \"strict\" in tools[0]"),
-        (json!({"cfg_scale": 2}), "guidance needs both"),
+        (json!({"tools": [{"name": "a", "loose": true}]}), "unknown name \"loose\" in tools[0]"),
+        (json!({"tools": [{"type": "web_search"}]}), "must be \"function\""),
         (json!({"cfg_scale": 2, "negative_prompt": 3}), "`negative_prompt` must be"),
     ] {
-        let error = json::generate_options(&value, false).unwrap_err();
+        let error = GenerateOptions::default().with_json(&value).unwrap_err();
         assert!(
             error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(expected),
             "{error}"
@@ -85,9 +89,9 @@ fn wrong_options_are_refused_by_name() {
 fn prompts_are_text_tokens_or_messages() {
     let call = Message::assistant("").with_tool_calls([ToolCall::new("1", "get", "{}")]);
     let turns = vec![Message::system("a\0"), Message::user("b"), call, Message::tool("1", "c")];
-    assert_eq!(json::prompt(&turns.iter().map(json::message).collect()).unwrap(), Prompt::Messages(turns));
-    assert_eq!(json::prompt(&json!("a")).unwrap(), Prompt::from("a"));
-    assert_eq!(json::prompt(&json!([1, 2])).unwrap(), Prompt::Tokens(vec![1, 2]));
+    assert_eq!(Prompt::from_json(&json!(Prompt::Messages(turns.clone()))).unwrap(), Prompt::Messages(turns));
+    assert_eq!(Prompt::from_json(&json!("a")).unwrap(), Prompt::from("a"));
+    assert_eq!(Prompt::from_json(&json!([1, 2])).unwrap(), Prompt::Tokens(vec![1, 2]));
     for (value, expected) in [
         (json!(["a"]), "the prompt must be"),
         (json!([{"role": "user"}]), "`content` is missing from messages[0]"),
@@ -95,7 +99,7 @@ fn prompts_are_text_tokens_or_messages() {
         (json!([{"role": "user", "content": "", "mood": 1}]), "unknown name \"mood\""),
         (json!([{"role": "user", "content": ""}, 4]), "messages[1] must be an object"),
     ] {
-        let error = json::prompt(&value).unwrap_err().to_string();
+        let error = Prompt::from_json(&value).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }
@@ -104,11 +108,33 @@ fn prompts_are_text_tokens_or_messages() {
 fn a_completion_keeps_its_numbers() {
     let [model, _] = &models();
     let completion = model.generate("abc", &letters(model, 2).prompt_logprobs(0)).unwrap();
-    let value = json::completion(&completion);
+    let value = json!(completion);
     assert_eq!((&value["text"], &value["tokens"]), (&json!(completion.text), &json!(completion.tokens)));
     assert_eq!((&value["prompt_tokens"], &value["finish_reason"]), (&json!(3), &json!("length")));
     assert_eq!(value["logprobs"][1]["logprob"].as_f64().unwrap() as f32, completion.logprobs[1].chosen);
-    let scored = json::number(completion.prompt_logprobs[1].chosen);
-    assert_eq!(value["prompt_logprobs"][1], json!({"logprob": scored, "top": []}));
+    let scored: f64 = completion.prompt_logprobs[1].chosen.to_string().parse().unwrap();
+    assert_eq!(value["prompt_logprobs"][1], json!({"token": 99, "text": "c", "logprob": scored, "top": []}));
     assert_eq!(value["logprobs"][1]["top"][0]["token"], completion.logprobs[1].top[0].0);
+}
+
+#[test]
+fn guidance_may_come_in_layers_but_must_be_whole() {
+    let [model, _] = &models();
+    let scale = letters(model, 4).with_json(&json!({"cfg_scale": 2})).unwrap();
+    assert_eq!(model.generate("a", &scale).unwrap_err().field(), Some("cfg_scale"));
+    let both = scale.with_json(&json!({"negative_prompt": "b"})).unwrap();
+    let expected = model.generate("a", &letters(model, 4).guidance(2.0, "b")).unwrap();
+    assert_eq!(model.generate("a", &both).unwrap().logprobs, expected.logprobs);
+}
+
+#[test]
+fn one_object_has_the_options_of_the_engine_and_of_loading() {
+    let object =
+        json!({"memory": "1.5G", "max_batch": 3, "quant": "q8_0", "context": 99, "gpu_layers": "all"});
+    let load = LoadOptions::default().quant(DType::Q8_0).context(99).gpu_layers(usize::MAX);
+    let expected = EngineOptions::default().memory(3 << 29).max_batch(3).load(load);
+    let read: EngineOptions = serde_json::from_value(object).unwrap();
+    assert_eq!(format!("{read:?}"), format!("{expected:?}"));
+    let error = EngineOptions::default().with_json(&json!({"memory": "lots"})).unwrap_err();
+    assert_eq!(error.field(), Some("memory"));
 }
