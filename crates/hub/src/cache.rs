@@ -20,24 +20,30 @@ use ring::digest::{SHA256, digest};
 
 use crate::{
     Error, Result, Source,
+    http::RemoteFile,
     names::{hexadecimal, is_commit, is_relative_path},
     os,
     select::Selection,
 };
 
 pub struct RepoCache {
-    folder: PathBuf,
+    pub repo: String,
+    pub folder: PathBuf,
     locks: PathBuf,
 }
 
 impl RepoCache {
     pub fn new(cache: &Path, repo: &str) -> Self {
         let name = format!("models--{}", repo.replace('/', "--"));
-        Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+        Self { repo: repo.into(), folder: cache.join(&name), locks: cache.join(".locks").join(name) }
     }
 
     pub fn blob(&self, hash: &str) -> PathBuf {
         self.folder.join("blobs").join(hash)
+    }
+
+    pub fn has_blob(&self, remote: &RemoteFile) -> bool {
+        self.blob(&remote.hash).metadata().is_ok_and(|blob| blob.len() == remote.size)
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
@@ -53,12 +59,33 @@ impl RepoCache {
         Some(commit.trim().to_owned()).filter(|commit| is_commit(commit))
     }
 
-    /// The files at the top of a snapshot whose blobs exist.
+    /// The commits that have a snapshot.
+    pub fn commits(&self) -> Vec<String> {
+        names_in(&self.folder.join("snapshots")).into_iter().filter(|name| is_commit(name)).collect()
+    }
+
+    /// The files of a snapshot whose blobs exist, named as in the repository.
     pub fn list(&self, commit: &str) -> Vec<String> {
-        let entries = fs::read_dir(self.snapshot(commit)).into_iter().flatten().flatten();
-        entries
-            .filter(|entry| entry.path().is_file())
-            .filter_map(|entry| entry.file_name().into_string().ok())
+        let snapshot = self.snapshot(commit);
+        let mut unseen = names_in(&snapshot);
+        let mut files = Vec::new();
+        while let Some(name) = unseen.pop() {
+            let path = snapshot.join(&name);
+            if path.is_file() {
+                files.push(name);
+            } else if !path.is_symlink() {
+                unseen.extend(names_in(&path).iter().map(|inner| format!("{name}/{inner}")));
+            }
+        }
+        files.sort();
+        files
+    }
+
+    /// The blobs that downloads have begun and not finished.
+    pub fn partial_blobs(&self) -> Vec<String> {
+        names_in(&self.folder.join("blobs"))
+            .into_iter()
+            .filter(|name| name.ends_with(".incomplete"))
             .collect()
     }
 
@@ -91,7 +118,7 @@ impl RepoCache {
     }
 
     /// Takes the blob's lock until the returned file is dropped, or the process dies.
-    pub fn lock(&self, hash: &str, before_waiting: impl FnOnce()) -> Result<File> {
+    pub fn lock(&self, hash: &str, before_waiting: impl FnOnce() -> Result<()>) -> Result<File> {
         let path = self.locks.join(format!("{hash}.lock"));
         create_parent(&path)?;
         let file =
@@ -99,7 +126,7 @@ impl RepoCache {
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                before_waiting();
+                before_waiting()?;
                 file.lock().map_err(Error::at(&path))?;
             }
             // Some network file systems have no locks. The checksum still catches a clash.
@@ -132,6 +159,14 @@ impl RepoCache {
         let _ = fs::remove_file(&draft);
         result.map_err(Error::at(path))
     }
+}
+
+/// The sorted names in a folder. One that cannot be read has none.
+pub fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
 }
 
 pub fn create_parent(path: &Path) -> Result<()> {

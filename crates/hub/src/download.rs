@@ -31,6 +31,13 @@ pub struct Progress<'a> {
     pub total: u64,
 }
 
+impl<'a> Progress<'a> {
+    #[doc(hidden)]
+    pub fn new(file: &'a str, stage: Stage, done: u64, total: u64) -> Self {
+        Self { file, stage, done, total }
+    }
+}
+
 /// What is happening to a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -41,21 +48,25 @@ pub enum Stage {
     Downloading,
     /// Its checksum is being computed.
     Verifying,
+    /// The hub has asked for a pause, which lasts `total` seconds.
+    Paused,
+    /// The model is on disk, and its weights are being quantized to the type that `file` names.
+    Quantizing,
 }
 
 /// Makes sure that the cache has `remote`'s blob.
-pub fn download(
-    client: &Client,
-    cache: &RepoCache,
-    remote: &RemoteFile,
-    report: &mut dyn FnMut(Stage, u64),
-) -> Result<()> {
+pub fn download(client: &Client, cache: &RepoCache, remote: &RemoteFile) -> Result<()> {
+    let report =
+        &mut |stage, done| client.report(Progress { file: &remote.name, stage, done, total: remote.size });
     let blob = cache.blob(&remote.hash);
-    let is_cached = || blob.metadata().is_ok_and(|blob| blob.len() == remote.size);
+    let is_cached = || cache.has_blob(remote);
     if is_cached() {
         return Ok(());
     }
-    let _lock = cache.lock(&remote.hash, || report(Stage::Waiting, 0))?;
+    let _lock = cache.lock(&remote.hash, || {
+        report(Stage::Waiting, 0);
+        Ok(())
+    })?;
     if is_cached() {
         return Ok(());
     }

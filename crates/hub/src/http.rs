@@ -1,16 +1,23 @@
 //! The hub's protocol. Redirects are followed here, so that this code decides who sees the token.
 
-use std::{io::Read, sync::Arc, thread};
+use std::{
+    cell::{Cell, RefCell},
+    io::Read,
+    sync::Arc,
+    thread,
+    time::{Duration, SystemTime},
+};
 
 use serde_json::Value;
 use ureq::{
-    Agent, Body, Proxy,
+    Agent, Body,
     http::{Method, Request, Response, Uri},
     tls::{RootCerts, TlsConfig},
 };
+use url::Url;
 
 use crate::{
-    Error, Hub, Result, Source,
+    Error, Hub, Progress, Result, Source, Stage,
     names::{is_commit, is_hash, url_segment},
 };
 
@@ -18,14 +25,21 @@ const MAX_REDIRECTS: usize = 10;
 const MAX_LISTING_BYTES: u64 = 64 << 20;
 /// How often in a row something that made no progress is tried again.
 const RETRIES: u32 = 3;
+/// The longest pause that a server may ask for. The hub counts requests over five minutes.
+const MAX_PAUSE: Duration = Duration::from_secs(300);
 
 pub struct Client<'a> {
     hub: &'a Hub,
     agent: Agent,
+    /// The hub's token, until the hub refuses it.
+    token: Cell<Option<&'a str>>,
+    progress: RefCell<&'a mut dyn FnMut(Progress<'_>)>,
 }
 
 /// A file as the hub describes it.
 pub struct RemoteFile {
+    /// Its name in the repository.
+    pub name: String,
     /// `OWNER/REPO/FILE`, for messages.
     pub what: String,
     pub commit: String,
@@ -36,7 +50,7 @@ pub struct RemoteFile {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(hub: &'a Hub) -> Self {
+    pub fn new(hub: &'a Hub, progress: &'a mut dyn FnMut(Progress<'_>)) -> Self {
         #[allow(
             deprecated,
             reason = "`ring` lacks post-quantum key exchange, but builds far faster than aws-lc"
@@ -46,7 +60,7 @@ impl<'a> Client<'a> {
             .root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.build())
-            .proxy(hub.use_proxy_variables.then(Proxy::try_from_env).flatten())
+            .proxy(None)
             .user_agent(concat!("redpoll/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
@@ -54,7 +68,16 @@ impl<'a> Client<'a> {
             .timeout_connect(Some(hub.timeout))
             .timeout_per_read(Some(hub.timeout))
             .timeout_per_write(Some(hub.timeout));
-        Self { hub, agent: config.build().new_agent() }
+        Self {
+            hub,
+            agent: config.build().new_agent(),
+            token: Cell::new(hub.token.as_deref()),
+            progress: RefCell::new(progress),
+        }
+    }
+
+    pub fn report(&self, progress: Progress<'_>) {
+        self.progress.borrow_mut()(progress);
     }
 
     /// Repeats `attempt` after network failures. It sets its argument when it got further than before.
@@ -63,9 +86,20 @@ impl<'a> Client<'a> {
         loop {
             let mut advanced = false;
             match attempt(&mut advanced) {
-                Err(Error::Network { .. }) if advanced || failures < RETRIES => {
+                Err(Error::Network { what, retry_after, .. })
+                    if (advanced || failures < RETRIES)
+                        && retry_after.is_none_or(|pause| pause <= MAX_PAUSE) =>
+                {
                     failures = if advanced { 0 } else { failures };
-                    thread::sleep(self.hub.retry_delay * (1 << failures));
+                    if let Some(pause) = retry_after {
+                        self.report(Progress {
+                            file: &what,
+                            stage: Stage::Paused,
+                            done: 0,
+                            total: pause.as_secs(),
+                        });
+                    }
+                    thread::sleep(retry_after.unwrap_or_default() + self.hub.retry_delay * (1 << failures));
                     failures += 1;
                 }
                 result => return result,
@@ -116,7 +150,7 @@ impl<'a> Client<'a> {
         let size = (header(&last, "x-linked-size").or(header(&last, "content-length")))
             .and_then(|size| size.parse().ok())
             .ok_or_else(|| lacks("size"))?;
-        Ok(RemoteFile { route: route(&commit), what, commit, hash, size })
+        Ok(RemoteFile { route: route(&commit), name: file.into(), what, commit, hash, size })
     }
 
     /// Asks for the file from `offset` on. Returns the offset that the server chose, and the bytes.
@@ -144,44 +178,68 @@ impl<'a> Client<'a> {
         offset: u64,
         mut follow: impl FnMut(&Response<Body>) -> bool,
     ) -> Result<Response<Body>> {
-        let mut url = web_address(&format!("{}/{route}", self.hub.endpoint.trim_end_matches('/')))
+        let address = Url::parse(&format!("{}/{route}", self.hub.endpoint.trim_end_matches('/')));
+        let mut url = (address.ok().filter(|url| matches!(url.scheme(), "http" | "https")))
             .ok_or_else(|| Error::bad_reply(what, "HF_ENDPOINT is not an http:// or https:// address"))?;
-        let mut token = self.hub.token.as_deref();
+        let mut token = self.token.get();
         for _ in 0..=MAX_REDIRECTS {
-            let mut request =
-                Request::builder().method(&method).uri(&url).header("accept-encoding", "identity");
-            if let Some(token) = token {
-                request = request.header("authorization", format!("Bearer {token}"));
+            let mut response = self.request(what, &method, &url, offset, token)?;
+            // The hub refuses an expired token even for a public model.
+            if response.status() == 401 && token.take().is_some() {
+                self.token.set(None);
+                response = self.request(what, &method, &url, offset, None)?;
             }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
-            }
-            let request =
-                request.body(()).map_err(|_| Error::bad_reply(what, "HF_TOKEN holds a control character"))?;
-            let host = url.host().unwrap_or_default();
-            let response =
-                self.agent.run(request).map_err(|error| Error::network(what, format!("{host}: {error}")))?;
 
             let follows = follow(&response);
+            let refusal =
+                format!("{}: HTTP {}", url.host_str().unwrap_or_default(), response.status().as_u16());
             match response.status().as_u16() {
                 301..=303 | 307 | 308 if follows => {}
                 200..=399 => return Ok(response),
                 416 if offset > 0 => return Ok(response),
                 status @ (401 | 403) => return Err(Error::Denied { what: what.into(), status }),
                 404 => return Err(Error::NotFound(what.into())),
-                status @ (408 | 429 | 500..) => {
-                    return Err(Error::network(what, format!("{host}: HTTP {status}")));
+                408 | 429 | 500.. => {
+                    let retry_after = retry_after(&response);
+                    let advice = retry_after.map(|pause| format!("; try again in {} s", pause.as_secs()));
+                    let reason = refusal + &advice.unwrap_or_default();
+                    return Err(Error::Network { what: what.into(), reason, retry_after });
                 }
-                status => return Err(Error::bad_reply(what, format!("{host}: HTTP {status}"))),
+                _ => return Err(Error::bad_reply(what, refusal)),
             }
             let next =
                 header(&response, "location").and_then(|location| redirect(&url, location)).ok_or_else(
                     || Error::bad_reply(what, "the server redirects to an invalid or unencrypted address"),
                 )?;
-            token = token.filter(|_| next.scheme() == url.scheme() && next.authority() == url.authority());
+            token = token.filter(|_| next.origin() == url.origin());
             url = next;
         }
         Err(Error::bad_reply(what, "too many redirects"))
+    }
+
+    fn request(
+        &self,
+        what: &str,
+        method: &Method,
+        url: &Url,
+        offset: u64,
+        token: Option<&str>,
+    ) -> Result<Response<Body>> {
+        let uri: Uri =
+            url.as_str().parse().map_err(|_| Error::bad_reply(what, "the address is not valid"))?;
+        let proxy = self.hub.proxies.choose(&uri).map_err(|reason| Error::network(what, reason))?;
+        let mut request = Request::builder().method(method).uri(uri).header("accept-encoding", "identity");
+        if let Some(token) = token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if offset > 0 {
+            request = request.header("range", format!("bytes={offset}-"));
+        }
+        let request =
+            request.body(()).map_err(|_| Error::bad_reply(what, "HF_TOKEN holds a control character"))?;
+        let response = self.agent.run(self.agent.configure_request(request).proxy(proxy).build());
+        response
+            .map_err(|error| Error::network(what, format!("{}: {error}", url.host_str().unwrap_or_default())))
     }
 }
 
@@ -189,21 +247,18 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn web_address(text: &str) -> Option<Uri> {
-    text.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")))
+/// The pause that `Retry-After` asks for in seconds or by a date, or that the hub's `RateLimit` gives as `t`.
+fn retry_after(response: &Response<Body>) -> Option<Duration> {
+    let rate_limit = header(response, "ratelimit").filter(|_| response.status() == 429);
+    let until_reset = || rate_limit?.split(';').find_map(|part| part.trim().strip_prefix("t="));
+    let value = header(response, "retry-after").or_else(until_reset)?;
+    let by_date = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();
+    value.parse().ok().map(Duration::from_secs).or_else(by_date)
 }
 
 /// Resolves a `Location`. A redirect may not give up encryption.
-fn redirect(from: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, authority) = (from.scheme_str()?, from.authority()?);
-    let is_absolute = location.split(['/', '?']).next()?.contains(':');
-    let absolute = match location.as_bytes() {
-        _ if is_absolute => location.into(),
-        [b'/', b'/', ..] => format!("{scheme}:{location}"),
-        [b'/', ..] => format!("{scheme}://{authority}{location}"),
-        _ => format!("{scheme}://{authority}{}/{location}", from.path().rsplit_once('/')?.0),
-    };
-    web_address(&absolute).filter(|to| scheme == "http" || to.scheme_str() == Some("https"))
+fn redirect(from: &Url, location: &str) -> Option<Url> {
+    from.join(location).ok().filter(|to| to.scheme() == "https" || to.scheme() == from.scheme())
 }
 
 #[cfg(test)]
@@ -212,10 +267,12 @@ mod tests {
 
     #[test]
     fn redirects_resolve_and_keep_encryption() {
-        let from = web_address("https://hub.invalid/a/b?c").unwrap();
+        let from = Url::parse("https://hub.invalid/a/b?c").unwrap();
         let resolved = |location| redirect(&from, location).map(|url| url.to_string());
         assert_eq!(resolved("/x?u=http://y").unwrap(), "https://hub.invalid/x?u=http://y");
         assert_eq!(resolved("x").unwrap(), "https://hub.invalid/a/x");
+        assert_eq!(resolved("../x y").unwrap(), "https://hub.invalid/x%20y");
+        assert_eq!(resolved("?d").unwrap(), "https://hub.invalid/a/b?d");
         assert_eq!(resolved("//store.invalid/x").unwrap(), "https://store.invalid/x");
         assert_eq!(resolved("http://hub.invalid/x"), None);
         assert_eq!(resolved("ftp://hub.invalid/x"), None);

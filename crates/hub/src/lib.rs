@@ -17,10 +17,16 @@ mod fetch;
 mod http;
 mod names;
 mod os;
+mod proxy;
+mod remove;
 mod select;
 mod settings;
+mod stored;
 
 pub use download::{Progress, Stage};
 pub use error::{Error, Result};
+pub use fetch::{Preview, Verdict};
 pub use names::Source;
+pub use remove::Removal;
 pub use settings::Hub;
+pub use stored::StoredModel;

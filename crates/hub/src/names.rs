@@ -6,9 +6,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 
 use crate::Error;
 
-const DEFAULT_REVISION: &str = "main";
+pub const DEFAULT_REVISION: &str = "main";
 
-/// A repository, or one file in it: `OWNER/REPO[@REVISION][/FILE]`.
+/// A repository, or one file in it: `OWNER/REPO[@REVISION][/FILE]`, or `OWNER/REPO[@REVISION]:TYPE` for
+/// the GGUF file of a weight type.
 ///
 /// A slash in a revision is written `%2F`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +17,8 @@ pub struct Source {
     pub(crate) repo: String,
     pub(crate) revision: String,
     pub(crate) file: Option<String>,
+    /// The weight type, in capitals.
+    pub(crate) tag: Option<String>,
 }
 
 impl FromStr for Source {
@@ -27,19 +30,23 @@ impl FromStr for Source {
 }
 
 fn parse(text: &str) -> Option<Source> {
-    let mut parts = text.splitn(3, '/');
+    // Ollama's users write the hub's short host name first.
+    let mut parts = text.strip_prefix("hf.co/").unwrap_or(text).splitn(3, '/');
     let (owner, name) = (parts.next()?, parts.next()?);
     let file = parts.next().filter(|file| !file.is_empty());
+    let (name, tag) = name.split_once(':').map_or((name, None), |(name, tag)| (name, Some(tag)));
     let (name, revision) = name.split_once('@').unwrap_or((name, DEFAULT_REVISION));
     let revision = percent_decode_str(revision).decode_utf8().ok()?;
     (is_repo_part(owner)
         && is_repo_part(name)
         && is_relative_path(&revision)
-        && file.is_none_or(is_relative_path))
+        && file.is_none_or(is_relative_path)
+        && tag.is_none_or(|tag| file.is_none() && is_repo_part(tag)))
     .then(|| Source {
         repo: format!("{owner}/{name}"),
         revision: revision.into(),
         file: file.map(String::from),
+        tag: tag.map(str::to_ascii_uppercase).filter(|tag| tag != "LATEST"),
     })
 }
 
@@ -49,6 +56,7 @@ impl fmt::Display for Source {
         if self.revision != DEFAULT_REVISION {
             write!(formatter, "@{}", url_segment(&self.revision))?;
         }
+        self.tag.iter().try_for_each(|tag| write!(formatter, ":{tag}"))?;
         self.file.iter().try_for_each(|file| write!(formatter, "/{file}"))
     }
 }

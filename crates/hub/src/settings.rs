@@ -1,5 +1,7 @@
 use std::{env, ffi::OsString, fmt, fs, path::PathBuf, time::Duration};
 
+use crate::{Verdict, proxy::Proxies};
+
 /// Where models come from and where they are kept.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -14,8 +16,10 @@ pub struct Hub {
     pub offline: bool,
     /// Ask the hub for the latest commit even when the model is cached.
     pub refresh: bool,
-    /// Follow `HTTPS_PROXY`, `NO_PROXY` and their relatives.
-    pub use_proxy_variables: bool,
+    /// Judges a model before its weights are fetched, from the name and the first bytes of its
+    /// `config.json` or GGUF file.
+    pub check: Option<fn(&str, &[u8]) -> Verdict>,
+    pub(crate) proxies: Proxies,
     /// The longest wait for a connection, or for the next bytes.
     pub timeout: Duration,
     /// The pause before the first retry. It doubles with each.
@@ -31,7 +35,8 @@ impl Hub {
             token: None,
             offline: false,
             refresh: false,
-            use_proxy_variables: false,
+            check: None,
+            proxies: Proxies::default(),
             timeout: Duration::from_secs(30),
             retry_delay: Duration::from_millis(250),
         }
@@ -39,7 +44,7 @@ impl Hub {
 
     /// The settings that `huggingface_hub` would use in this process.
     pub fn from_env() -> Self {
-        Self { use_proxy_variables: true, ..Self::from_variables(env::home_dir(), |name| env::var_os(name)) }
+        Self::from_variables(env::home_dir(), |name| env::var_os(name))
     }
 
     /// As [`from_env`](Self::from_env), with the user's home folder and the variables given.
@@ -47,6 +52,10 @@ impl Hub {
         let home = home.unwrap_or_default();
         let variable = |name| variable(name).filter(|value| !value.is_empty());
         let text = |name| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
+        let is_on = |name| {
+            text(name)
+                .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+        };
         let path = |name| {
             let path = PathBuf::from(variable(name)?);
             Some(path.strip_prefix("~").map(|rest| home.join(rest)).unwrap_or(path))
@@ -58,12 +67,15 @@ impl Hub {
         let mut hub =
             Self::new(path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).unwrap_or(root.join("hub")));
         hub.endpoint = text("HF_ENDPOINT").unwrap_or(hub.endpoint);
+        let stored_token = || {
+            let bytes = fs::read(path("HF_TOKEN_PATH").unwrap_or(root.join("token"))).ok()?;
+            Some(encoding_rs::UTF_8.decode(&bytes).0.trim().to_owned())
+        };
         hub.token = (text("HF_TOKEN").or(text("HUGGING_FACE_HUB_TOKEN")))
-            .or_else(|| fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(root.join("token"))).ok())
-            .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
+            .or_else(|| if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") { None } else { stored_token() })
             .filter(|token| !token.is_empty());
-        hub.offline = text("HF_HUB_OFFLINE")
-            .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
+        hub.offline = is_on("HF_HUB_OFFLINE");
+        hub.proxies = Proxies::from_variables(text);
         if let Some(seconds @ 1..) =
             text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|value| value.parse::<u32>().ok())
         {

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use redpoll_hub::{Error, Source};
+use redpoll_hub::{Error, Source, Verdict};
 
 use crate::mock::{COMMIT, Mock, Reply, answer, content, hash};
 
@@ -127,6 +127,8 @@ fn names_that_could_leave_the_cache_are_refused() {
         "o/r@",
         "o/r@..%2Fx",
         "o--x/r",
+        "o/r:",
+        "o/r:Q8_0/a.gguf",
     ];
     for name in bad {
         assert!(matches!(name.parse::<Source>(), Err(Error::BadName(_))), "{name}");
@@ -147,4 +149,96 @@ fn names_that_could_leave_the_cache_are_refused() {
     fs::create_dir_all(&snapshot).unwrap();
     fs::write(snapshot.join("model.safetensors.index.json"), r#"{"weight_map":{"a":"../../../x"}}"#).unwrap();
     assert!(mock.fetch("o/r").unwrap_err().to_string().contains("does not name its shards"));
+}
+
+#[test]
+fn a_type_picks_its_gguf_file() {
+    let mock = Mock::serving(&[
+        "m-BF16.gguf",
+        "m-IQ4_NL.gguf",
+        "m-Q4_K_M.gguf",
+        "m-UD-Q4_K_M.gguf",
+        "m.fp16.gguf",
+        "m.q8_0.gguf",
+        "mmproj-Q8_0.gguf",
+    ]);
+    for (name, file) in [
+        ("o/r:Q8_0", "m.q8_0.gguf"),
+        ("o/r:F16", "m.fp16.gguf"),
+        ("hf.co/o/r:q4_k_m", "m-Q4_K_M.gguf"),
+        ("o/r:UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        ("o/r", "m-Q4_K_M.gguf"),
+    ] {
+        assert!(mock.fetch(name).unwrap().ends_with(file), "{name}");
+    }
+    for name in ["o/r:Q4_K", "o/r:Q4_NL"] {
+        let message = mock.fetch(name).unwrap_err().to_string();
+        assert!(message.contains("m-BF16.gguf, m-IQ4_NL.gguf") && !message.contains("mmproj"), "{message}");
+    }
+}
+
+#[test]
+fn any_part_of_a_split_file_brings_them_all() {
+    let parts = &["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"];
+    for name in ["o/r", "o/r/m-00001-of-00002.gguf", "o/r/m-00002-of-00002.gguf"] {
+        let mock = Mock::serving(parts);
+        let path = mock.fetch(name).unwrap();
+        assert!(path.ends_with(parts[0]));
+        fs::remove_file(path.with_file_name(parts[1])).unwrap();
+        assert!(mock.fetch(name).unwrap().with_file_name(parts[1]).is_file());
+    }
+}
+
+#[test]
+fn a_sentence_encoder_brings_its_modules() {
+    let files = &[
+        "1_Pooling/config.json",
+        "config.json",
+        "model.safetensors",
+        "modules.json",
+        "onnx/config.json",
+        "sentence_bert_config.json",
+    ];
+    let folder = Mock::serving(files);
+    let path = folder.fetch("o/r").unwrap();
+    assert_eq!(
+        names(&path),
+        "1_Pooling config.json model.safetensors modules.json sentence_bert_config.json"
+    );
+    assert_eq!(fs::read(path.join(files[0])).unwrap(), content(files[0]));
+}
+
+#[test]
+fn what_cannot_run_is_refused_before_its_weights_are_stored() {
+    for (files, judged) in [(FOLDER, "config.json"), (&["a.gguf"], "a.gguf")] {
+        let mut mock = Mock::serving(files);
+        mock.hub.check = Some(|_, start| Verdict::Refused(String::from_utf8_lossy(&start[..20]).into()));
+        let error = mock.fetch("o/r").unwrap_err();
+        assert!(matches!(&error, Error::Unsupported { reason, .. } if reason.starts_with(judged)), "{error}");
+        assert_eq!(mock.offsets().len(), 2);
+        assert!(mock.hub.stored().is_empty());
+
+        mock.hub.check = Some(|_, _| Verdict::Runs);
+        let preview = mock.hub.preview(&"o/r".parse().unwrap()).unwrap();
+        assert_eq!(preview.description, Some((judged.into(), content(judged))));
+        assert!(preview.files.iter().all(|file| file.1 == 1000) && mock.hub.stored().is_empty());
+        mock.fetch("o/r").unwrap();
+    }
+}
+
+#[test]
+fn a_long_header_is_read_in_steps_and_a_huge_file_not_at_all() {
+    let mut mock = Mock::new(|request| {
+        let reply = Reply { body: vec![0; 3 << 20], ..answer(&["long.gguf", "huge.gguf"], request) };
+        if request.path.ends_with("huge.gguf") {
+            reply.with("x-linked-size", 50_000_000_001u64)
+        } else {
+            reply
+        }
+    });
+    assert!(matches!(mock.fetch("o/r/huge.gguf"), Err(Error::TooLarge { .. })));
+    assert!(mock.offsets().is_empty());
+    mock.hub.check = Some(|_, start| if start.len() < 600_000 { Verdict::NeedsMore } else { Verdict::Runs });
+    let preview = mock.hub.preview(&"o/r/long.gguf".parse().unwrap()).unwrap();
+    assert_eq!(preview.description.unwrap().1.len(), 1 << 20);
 }

@@ -3,4 +3,5 @@
 mod choosing;
 mod mock;
 mod settings;
+mod store;
 mod transfers;

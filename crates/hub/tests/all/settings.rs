@@ -27,6 +27,7 @@ fn the_token_endpoint_and_offline_switch_are_read() {
     assert_eq!(hub(&[]).token, None);
     assert_eq!(hub(&[("HF_HOME", "~")]).token.unwrap(), "saved");
     assert_eq!(hub(&[("HF_HOME", "~"), ("HF_TOKEN", "given")]).token.unwrap(), "given");
+    assert_eq!(hub(&[("HF_HOME", "~"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).token, None);
     assert_eq!(hub(&[("HF_ENDPOINT", "https://mirror.invalid")]).endpoint, "https://mirror.invalid");
     assert!(hub(&[("HF_HUB_OFFLINE", "True")]).offline);
     assert!(!hub(&[("HF_HUB_OFFLINE", "0")]).offline);

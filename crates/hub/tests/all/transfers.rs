@@ -2,7 +2,10 @@
 
 use std::{
     fs::{self, File},
-    sync::mpsc,
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
     thread,
 };
 
@@ -139,4 +142,39 @@ fn concurrent_fetches_wait_for_the_lock_and_download_once() {
         assert_eq!(first, [Stage::Waiting; 3]);
     });
     assert_eq!(mock.offsets(), [0]);
+}
+
+#[test]
+fn a_busy_hub_says_how_long_to_wait() {
+    let is_busy = AtomicBool::new(true);
+    let mock = Mock::new(move |request| match is_busy.swap(false, Ordering::Relaxed) {
+        true => Reply::status(429).with("retry-after", 1),
+        false => answer(FILES, request),
+    });
+    let mut reports = Vec::new();
+    mock.hub.fetch(&"o/r/a.pth".parse().unwrap(), |at| reports.push((at.stage, at.total))).unwrap();
+    assert_eq!(reports[0], (Stage::Paused, 1));
+
+    // A longer pause than five minutes is left to the user.
+    let pauses = [
+        ("retry-after", "301"),
+        ("retry-after", "Fri, 01 Jan 2100 00:00:00 GMT"),
+        ("ratelimit", "\"api\";r=0;t=900"),
+    ];
+    for (name, value) in pauses {
+        let mock = Mock::new(move |_| Reply::status(429).with(name, value));
+        assert!(mock.fetch("o/r").unwrap_err().to_string().contains("try again in"));
+        assert_eq!(mock.requests().len(), 1);
+    }
+}
+
+#[test]
+fn a_refused_token_is_not_sent_again() {
+    let mut mock = Mock::new(|request| match request.authorization {
+        Some(_) => Reply::status(401),
+        None => answer(FILES, request),
+    });
+    mock.hub.token = Some("expired".into());
+    assert_arrives(&mock);
+    assert_eq!(mock.requests().iter().filter(|request| request.authorization.is_some()).count(), 1);
 }
