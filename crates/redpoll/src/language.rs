@@ -171,5 +171,6 @@ fn gguf_vocabulary(metadata: &Metadata) -> Option<GgufVocabulary> {
         unknown_token_id: id("unknown_token_id"),
         add_bos_token: get("add_bos_token").and_then(Value::as_bool),
         add_space_prefix: get("add_space_prefix").and_then(Value::as_bool),
+        ..GgufVocabulary::default()
     })
 }

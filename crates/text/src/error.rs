@@ -56,7 +56,3 @@ pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>> {
     }
     Ok(bytes)
 }
-
-pub(crate) fn without_bom(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
-}

@@ -1,59 +1,65 @@
 //! Jinja chat templates, in the environment that `transformers` gives them.
 
-use std::io;
+use std::{
+    io,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    thread,
+};
 
-use minijinja::{Environment, ErrorKind, Value, context};
+use minijinja::{Environment, ErrorKind, value::Serde};
 use serde_json::{Map, Value as Json};
 
 use super::{literal, python};
 use crate::{Error, Result, Tokenizer, error::one_line};
 
 const NAME: &str = "template";
-/// Templates come with downloaded models, so their instructions and output are bounded.
+/// Templates come with downloaded models, so their work and output are bounded. A unit of fuel is an
+/// instruction, or 64 bytes of a value that it makes.
 const FUEL: u64 = 20_000_000;
 const MAX_ADDED_BYTES: usize = 16 << 20;
+/// The longest template in use has about 150 KB.
+const MAX_SOURCE_BYTES: usize = 512 << 10;
+const STACK_PER_BYTE: usize = 1024;
 
 #[derive(Debug)]
 pub struct Jinja(Environment<'static>);
 
 impl Jinja {
     pub fn new(source: &str) -> Result<Self> {
-        let mut environment = Environment::new();
-        environment.set_trim_blocks(true);
-        environment.set_lstrip_blocks(true);
+        let mut environment = python::environment().map_err(describe)?;
         environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", python::to_json);
-        // MiniJinja can loop over none. Python cannot, and templates test `tools` that way.
-        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-        environment.add_function("strftime_now", python::strftime_now);
-        environment.add_function("raise_exception", |message: String| {
-            Err::<Value, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-        });
         // Jinja reads every line ending as LF.
-        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(describe)?;
+        let source = encoding_rs::UTF_8.decode(source.as_bytes()).0.replace("\r\n", "\n");
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(Error::Template("it is longer than 512 KiB".into()));
+        }
+        // The compiler recurses once for each link of a chain such as `a + b + c`.
+        let compiler = thread::Builder::new().stack_size((4 << 20) + source.len() * STACK_PER_BYTE);
+        let compile =
+            || without_panics(|| environment.add_template_owned(NAME, without_generation_tags(&source)));
+        thread::scope(|scope| {
+            let running =
+                compiler.spawn_scoped(scope, compile).map_err(|error| Error::Template(error.to_string()))?;
+            running.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })?;
         Ok(Self(environment))
     }
 
     /// Renders with every string in `variables` [marked](literal::mark).
     pub fn render(&self, tokenizer: &Tokenizer, variables: Map<String, Json>) -> Result<String> {
         let mut bytes = 0;
-        let given = Value::from_serialize(marked(tokenizer, variables.into(), &mut bytes));
+        let mut variables = marked(tokenizer, variables.into(), &mut bytes);
         // A mark adds six bytes.
         let room = MAX_ADDED_BYTES + 8 * bytes;
         let name = |id: Option<u32>| match id {
             Some(id) => tokenizer.control_name(id).map_or_else(|| tokenizer.decode(&[id]), String::from),
             None => String::new(),
         };
-        let variables = context! {
-            bos_token => name(tokenizer.bos()),
-            eos_token => name(tokenizer.eos().first().copied()),
-            ..given
-        };
+        variables["bos_token"] = name(tokenizer.bos()).into();
+        variables["eos_token"] = name(tokenizer.eos().first().copied()).into();
         let mut output = Bounded { bytes: Vec::new(), room };
         let template = self.0.get_template(NAME).map_err(describe)?;
-        template.render_captured_to(variables, &mut output).map_err(describe)?;
+        without_panics(|| template.render_captured_to(Serde(&variables), &mut output))?;
         Ok(String::from_utf8_lossy(&output.bytes).into_owned())
     }
 }
@@ -96,6 +102,12 @@ fn without_generation_tags(source: &str) -> String {
         _ => part.to_owned(),
     };
     source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
+}
+
+/// A fault in the template engine fails one prompt, and not the program.
+fn without_panics<T>(work: impl FnOnce() -> std::result::Result<T, minijinja::Error>) -> Result<T> {
+    let result = catch_unwind(AssertUnwindSafe(work));
+    result.map_err(|_| Error::Template("the template engine failed on it".into()))?.map_err(describe)
 }
 
 fn describe(error: minijinja::Error) -> Error {

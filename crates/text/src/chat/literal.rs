@@ -11,6 +11,9 @@ const LITERAL: char = '\u{fdd1}';
 
 pub fn mark(tokenizer: &Tokenizer, text: &str) -> String {
     let mut starts = tokenizer.control_starts(text).peekable();
+    if starts.peek().is_none() && !text.contains(ESCAPE) {
+        return text.into();
+    }
     let mut marked = String::with_capacity(text.len());
     for (offset, character) in text.char_indices() {
         marked.push(character);
@@ -26,6 +29,9 @@ pub fn mark(tokenizer: &Tokenizer, text: &str) -> String {
 
 /// Returns the text without marks, and the offsets in it of the names that were marked.
 pub fn unmark(marked: &str) -> (String, Vec<usize>) {
+    if !marked.contains(ESCAPE) {
+        return (marked.into(), Vec::new());
+    }
     let (mut text, mut literal) = (String::with_capacity(marked.len()), Vec::new());
     let (mut characters, mut last_start) = (marked.chars().peekable(), 0);
     while let Some(character) = characters.next() {

@@ -33,7 +33,8 @@ pub fn parse(file: &[u8]) -> Parsed<Tokenizer> {
     if pieces.scores.len() < 259 {
         return Err(format!("cut short: {} tokens, of at least 259", pieces.scores.len()));
     }
-    let tokenizer = Tokenizer::scored(pieces, Spaces { prefix: true, collapse: false, metaspace: false })?;
+    let spaces = Spaces { prefix: true, prefix_after_controls: true, collapse: false, metaspace: false };
+    let tokenizer = Tokenizer::scored(pieces, spaces)?;
     // llama2.c's stories are separated by BOS, so that ends a text too.
     Ok(Tokenizer { bos: Some(BOS), add_bos: true, eos: [EOS, BOS].into(), ..tokenizer })
 }

@@ -1,34 +1,44 @@
 //! Text to token ids and back.
 
+mod bound;
+mod framing;
 mod gguf;
+mod json;
 mod llama2c;
+mod merge;
+mod open;
 mod pipeline;
+mod ranked;
 mod scored;
 mod sentencepiece;
+mod spelling;
 mod trie;
 mod vocabulary;
+mod words;
 mod world;
 
 use std::{
     fmt, iter,
-    path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
 
+use bound::Shares;
+pub use framing::Encoded;
+use framing::Frames;
 pub use gguf::GgufVocabulary;
 use pipeline::Pipeline;
+use ranked::RankedBpe;
 use scored::{Pieces, ScoredBpe, Spaces};
 use trie::Trie;
 use vocabulary::{Finder, Kind, Vocabulary};
 
 use crate::{
     TextSettings,
-    error::{Error, Parsed, Result, one_line, read_file, without_bom},
+    error::{Error, Parsed, Result, one_line},
 };
 
-/// The names a folder is searched for, best first.
-const FILE_NAMES: [&str; 5] =
-    ["tokenizer.json", "tokenizer.model", "tokenizer.bin", "rwkv_vocab_v20230424.txt", "20B_tokenizer.json"];
+/// The longest text that is encoded. Offsets in it are 32 bits wide, and NFC can triple it.
+const MAX_TEXT_BYTES: usize = 1 << 30;
 
 /// Turns text into token ids and ids into bytes. Clones share their tables.
 #[derive(Clone)]
@@ -36,7 +46,12 @@ pub struct Tokenizer {
     tables: Arc<Tables>,
     bos: Option<u32>,
     add_bos: bool,
+    /// A chat starts with BOS even if its template writes none, as in llama.cpp.
+    starts_chats: bool,
     eos: Arc<[u32]>,
+    /// What a file puts around the input of an encoder model, if it says.
+    frames: Option<Arc<Frames>>,
+    guess: Option<&'static str>,
 }
 
 struct Tables {
@@ -45,11 +60,14 @@ struct Tables {
     encoder: Encoder,
     /// Encoding puts a space before a text, which decoding must take away.
     drops_first_space: bool,
+    /// Made when a text is first measured.
+    shares: OnceLock<Shares>,
 }
 
 enum Encoder {
     Greedy(Trie),
     Scored(ScoredBpe),
+    Ranked(Box<RankedBpe>),
     Pipeline(Box<Pipeline>),
 }
 
@@ -69,7 +87,7 @@ impl Tokenizer {
         static WORLD: OnceLock<Tokenizer> = OnceLock::new();
         let build = || {
             let mut vocabulary = world::parse(world::BUILT_IN)?;
-            vocabulary.pad_to(65_536);
+            vocabulary.pad_to(world::ROWS);
             Self::greedy(vocabulary)
         };
         WORLD.get_or_init(|| build().expect("the built-in vocabulary is valid")).clone()
@@ -82,49 +100,26 @@ impl Tokenizer {
         Self::greedy(vocabulary).expect("every byte is a token")
     }
 
-    /// Opens a tokenizer file, recognised by its content, or a folder that holds one. A folder's
-    /// [`TextSettings`] are applied.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        if !path.is_dir() {
-            return Self::parse(&read_file(path)?).map_err(|reason| Error::file(path, reason));
-        }
-        let file = Self::find_in(path)
-            .ok_or_else(|| Error::file(path, format!("holds no tokenizer ({})", FILE_NAMES.join(", "))))?;
-        Ok(Self::open(file)?.with_settings(&TextSettings::read(path)?))
-    }
-
-    /// The file that [`open`](Self::open) would read in `folder`.
-    pub fn find_in(folder: &Path) -> Option<PathBuf> {
-        Self::files_in(folder).next()
-    }
-
-    /// The tokenizer files in `folder`, best first.
-    pub fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
-        FILE_NAMES.iter().map(|name| folder.join(name)).filter(|file| file.is_file())
-    }
-
-    fn parse(file: &[u8]) -> Parsed<Self> {
-        let text = without_bom(file).trim_ascii_start();
-        match text {
-            _ if llama2c::is_tokenizer(file) => llama2c::parse(file),
-            _ if world::is_vocabulary(text) => Self::greedy(world::parse(text)?),
-            [b'{', ..] => pipeline::parse(text),
-            _ if sentencepiece::is_model(file) => sentencepiece::parse(file),
-            [] => Err("the file is empty".into()),
-            [b'<', ..] => Err("this is a web page, not a tokenizer; download the raw file".into()),
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Err("the file is UTF-16; save it as UTF-8".into()),
-            _ if text.starts_with(b"version https://git-lfs") => {
-                Err("this is a Git LFS pointer, not a tokenizer; run `git lfs pull`".into())
-            }
-            _ => Err("not a tokenizer.json, tokenizer.model, tokenizer.bin or World vocabulary".into()),
-        }
-    }
-
     fn new(vocabulary: Vocabulary, encoder: Encoder, drops_first_space: bool) -> Parsed<Self> {
         let controls = Finder::new(&vocabulary, &[Kind::Control, Kind::Unknown])?;
-        let tables = Arc::new(Tables { vocabulary, controls, encoder, drops_first_space });
-        Ok(Self { tables, bos: None, add_bos: false, eos: Arc::default() })
+        let tables =
+            Arc::new(Tables { vocabulary, controls, encoder, drops_first_space, shares: OnceLock::new() });
+        Ok(Self {
+            tables,
+            bos: None,
+            add_bos: false,
+            starts_chats: false,
+            eos: Arc::default(),
+            frames: None,
+            guess: None,
+        })
+    }
+
+    /// Takes BOS from a `tokenizer.json`'s post-processor, and the end of text from its usual names.
+    fn framed_by(self, frames: Frames) -> Self {
+        let end = ["<|endoftext|>", "<|end_of_text|>", "</s>"].iter().find_map(|name| self.control_id(name));
+        let tokenizer = self.with_special_ids(frames.opening(), Some(frames.opening().is_some()), end);
+        Self { frames: Some(Arc::new(frames)), ..tokenizer }
     }
 
     fn greedy(vocabulary: Vocabulary) -> Parsed<Self> {
@@ -146,6 +141,12 @@ impl Tokenizer {
         self.with_special_ids(named(&settings.bos_token).or(settings.bos_id), settings.add_bos, ends)
     }
 
+    /// The same tokenizer, for which `ends` are the tokens that end a text.
+    #[must_use]
+    pub fn with_ends(&self, ends: impl IntoIterator<Item = u32>) -> Self {
+        Self { eos: Arc::default(), ..self.clone() }.with_special_ids(None, None, ends)
+    }
+
     fn with_special_ids(
         &self,
         bos: Option<u32>,
@@ -165,10 +166,10 @@ impl Tokenizer {
             }
         }
         Self {
-            tables: self.tables.clone(),
             bos: bos.filter(usable).or(self.bos),
             add_bos: add_bos.unwrap_or(self.add_bos),
             eos: if eos.is_empty() { self.eos.clone() } else { eos.into() },
+            ..self.clone()
         }
     }
 
@@ -179,20 +180,31 @@ impl Tokenizer {
 
     /// Encodes text, perhaps with BOS and control tokens.
     pub fn encode_with(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
+        check_len(text)?;
         let mut ids = Vec::new();
         if options.parse_special {
-            ids = self.encode_marked(text, &[])?;
+            ids = self.encode_with_controls(text, &[])?;
         } else {
             self.encode_between([None, None], text, &mut ids)?;
         }
-        if let Some(bos) = self.bos.filter(|bos| options.bos && ids.first() != Some(bos)) {
-            ids.insert(0, bos);
-        }
-        Ok(ids)
+        Ok(if options.bos { self.with_bos(ids) } else { ids })
     }
 
-    /// Encodes with control tokens, except those that start at one of the sorted offsets `literal`.
+    /// Encodes what a chat template wrote. The names that start at the sorted offsets `literal` are text.
     pub(crate) fn encode_marked(&self, text: &str, literal: &[usize]) -> Result<Vec<u32>> {
+        check_len(text)?;
+        let ids = self.encode_with_controls(text, literal)?;
+        Ok(if self.starts_chats && self.add_bos { self.with_bos(ids) } else { ids })
+    }
+
+    fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
+        if let Some(bos) = self.bos.filter(|bos| ids.first() != Some(bos)) {
+            ids.insert(0, bos);
+        }
+        ids
+    }
+
+    fn encode_with_controls(&self, text: &str, literal: &[usize]) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         if let (Encoder::Pipeline(pipeline), []) = (&self.tables.encoder, literal) {
             pipeline.encode_with_controls(text, &mut ids).map_err(encode_error)?;
@@ -215,7 +227,8 @@ impl Tokenizer {
     fn encode_between(&self, controls: [Option<u32>; 2], text: &str, ids: &mut Vec<u32>) -> Result<()> {
         match &self.tables.encoder {
             Encoder::Greedy(trie) => trie.encode(text.as_bytes(), ids),
-            Encoder::Scored(bpe) => bpe.encode(text, ids),
+            Encoder::Scored(bpe) => bpe.encode(text, controls[0].is_some(), ids),
+            Encoder::Ranked(bpe) => bpe.encode_between(controls, text, ids),
             Encoder::Pipeline(pipeline) => {
                 pipeline.encode_between(controls, text, ids).map_err(encode_error)?
             }
@@ -259,7 +272,7 @@ impl Tokenizer {
     /// The name of a control token, such as `<|im_end|>`.
     pub fn control_name(&self, id: u32) -> Option<&str> {
         let vocabulary = &self.tables.vocabulary;
-        let is_control = matches!(vocabulary.kind(id), Kind::Control | Kind::Unknown);
+        let is_control = vocabulary.kind(id).is_control();
         str::from_utf8(vocabulary.spelling(id)).ok().filter(|name| is_control && !name.is_empty())
     }
 
@@ -282,15 +295,16 @@ impl Tokenizer {
         self.tables.vocabulary.len()
     }
 
-    /// Whether this can be the tokenizer of a model with `vocab_size` rows: the model has every token,
-    /// and at most 1,024 rows, or a sixteenth, of padding.
+    /// Whether this can be the tokenizer of a model with `vocab_size` rows: the model has every token
+    /// but those added later, and at most 1,024 rows, or a sixteenth, of padding.
     pub fn fits(&self, vocab_size: usize) -> bool {
         self.check_fits(vocab_size).is_ok() && vocab_size <= self.vocab_size() + (vocab_size / 16).max(1024)
     }
 
     fn check_fits(&self, vocab_size: usize) -> Parsed<()> {
         let mut beyond = (vocab_size..self.vocab_size()).map(|id| self.tables.vocabulary.kind(id as u32));
-        if beyond.any(|kind| kind != Kind::Unused) {
+        // A padding or image token is often added to a tokenizer, and not to its model.
+        if beyond.any(|kind| matches!(kind, Kind::Normal | Kind::Byte)) {
             return Err(format!(
                 "the tokenizer has {} tokens, but the model only {vocab_size}",
                 self.vocab_size()
@@ -313,6 +327,18 @@ impl Tokenizer {
     pub fn eos(&self) -> &[u32] {
         &self.eos
     }
+
+    /// What its file left out and had to be guessed, as a sentence for the user.
+    pub fn guess(&self) -> Option<&str> {
+        self.guess
+    }
+}
+
+fn check_len(text: &str) -> Result<()> {
+    if text.len() > MAX_TEXT_BYTES {
+        return Err(Error::Encode("it is longer than 1 GiB".into()));
+    }
+    Ok(())
 }
 
 fn encode_error(reason: String) -> Error {

@@ -1,21 +1,23 @@
 //! SentencePiece's byte-pair encoding: keep joining the adjacent pair whose union scores highest.
 
-use std::{
-    cmp::Ordering,
-    collections::{BinaryHeap, HashMap},
+use std::ops::Range;
+
+use ahash::AHashMap;
+
+use super::{
+    merge::{Join, Merger, Seams},
+    spelling::METASPACE,
+    vocabulary::{Finder, Kind, Vocabulary, fallback_byte},
 };
-
-use super::vocabulary::{Finder, Kind, Vocabulary, fallback_byte};
 use crate::error::Parsed;
-
-/// What SentencePiece writes in place of a space.
-pub const METASPACE: &str = "\u{2581}";
 
 /// How spaces are rewritten before encoding.
 #[derive(Clone, Copy)]
 pub struct Spaces {
     /// Put one before the text.
     pub prefix: bool,
+    /// Put one after a control token too.
+    pub prefix_after_controls: bool,
     /// Trim the ends and shorten runs to one.
     pub collapse: bool,
     /// Read a typed [`METASPACE`] as one. llama2.c does not.
@@ -50,46 +52,18 @@ impl Pieces {
 pub struct ScoredBpe {
     pub scores: Vec<f32>,
     pub spaces: Spaces,
-    pub unknown: Option<u32>,
-    ids: HashMap<Box<[u8]>, u32>,
+    unknown: Option<u32>,
+    ids: AHashMap<Box<[u8]>, u32>,
     byte_ids: Vec<Option<u32>>,
     user_defined: Finder,
+    seams: Seams,
 }
-
-/// Two adjacent symbols, `start..middle` and `middle..end`, whose union is a token.
-struct Merge {
-    score: f32,
-    start: usize,
-    middle: usize,
-    end: usize,
-}
-
-impl Ord for Merge {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.score.total_cmp(&other.score).then(other.start.cmp(&self.start))
-    }
-}
-
-impl PartialOrd for Merge {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Merge {
-    fn eq(&self, other: &Self) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl Eq for Merge {}
 
 impl ScoredBpe {
-    pub fn new(vocabulary: &Vocabulary, mut scores: Vec<f32>, spaces: Spaces) -> Parsed<Self> {
-        // Adding zero turns -0 into +0, which `total_cmp` would otherwise rank apart.
-        scores.iter_mut().for_each(|score| *score += 0.0);
-        let (mut ids, mut byte_ids, mut unknown) =
-            (HashMap::with_capacity(vocabulary.len()), vec![None; 256], None);
+    pub fn new(vocabulary: &Vocabulary, scores: Vec<f32>, spaces: Spaces) -> Parsed<Self> {
+        let mut ids = AHashMap::with_capacity(vocabulary.len());
+        let mut byte_ids = vec![None; 256];
+        let mut unknown = None;
         for (id, kind, bytes) in vocabulary.iter() {
             match kind {
                 Kind::Normal => _ = ids.entry(bytes.into()).or_insert(id),
@@ -102,61 +76,43 @@ impl ScoredBpe {
             return Err("the vocabulary has neither all 256 byte tokens nor an unknown token".into());
         }
         let user_defined = Finder::new(vocabulary, &[Kind::UserDefined])?;
-        Ok(Self { scores, spaces, unknown, ids, byte_ids, user_defined })
+        Ok(Self { scores, spaces, unknown, ids, byte_ids, user_defined, seams: Seams::of(vocabulary) })
     }
 
-    pub fn encode(&self, text: &str, ids: &mut Vec<u32>) {
-        let text = self.normalize(text);
+    pub fn encode(&self, text: &str, follows_control: bool, ids: &mut Vec<u32>) {
+        let text = self.normalize(text, follows_control);
+        let mut merger = Merger::default();
         let mut done = 0;
         while let Some(found) = self.user_defined.find(&text, done) {
-            self.merge(&text[done..found.start], ids);
+            self.merge(&text[done..found.start], &mut merger, ids);
             ids.push(found.id);
             done = found.end;
         }
-        self.merge(&text[done..], ids);
+        self.merge(&text[done..], &mut merger, ids);
     }
 
-    fn normalize(&self, text: &str) -> String {
+    fn normalize(&self, text: &str, follows_control: bool) -> String {
         let mut text = if self.spaces.collapse {
             text.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
         } else {
             text.to_owned()
         };
-        if self.spaces.prefix && !text.is_empty() {
+        if self.spaces.prefix && !text.is_empty() && (self.spaces.prefix_after_controls || !follows_control) {
             text.insert(0, ' ');
         }
         if self.spaces.metaspace { text.replace(METASPACE, " ") } else { text }
     }
 
-    /// O(n log n): candidates wait in a heap, and those that an earlier merge spoiled are skipped.
-    fn merge(&self, text: &str, ids: &mut Vec<u32>) {
-        const GONE: usize = usize::MAX;
-        let bytes = text.as_bytes();
-        // The symbol that starts at byte `i` ends at `ends[i]` and follows the one at `previous[i]`.
-        let (mut ends, mut previous) = (vec![GONE; bytes.len() + 1], vec![GONE; bytes.len() + 1]);
-        let candidate = |start: usize, middle: usize, end: usize| {
-            let &id = self.ids.get(bytes.get(start..end)?)?;
-            Some(Merge { score: self.scores[id as usize], start, middle, end })
-        };
-
-        let mut heap = BinaryHeap::new();
-        for (start, character) in text.char_indices() {
-            let end = start + character.len_utf8();
-            (ends[start], previous[end]) = (end, start);
-            heap.extend(candidate(previous[start], start, end));
-        }
-        while let Some(Merge { start, middle, end, .. }) = heap.pop() {
-            if ends[start] == middle && ends[middle] == end {
-                (ends[start], ends[middle], previous[end]) = (end, GONE, start);
-                heap.extend(candidate(previous[start], start, end));
-                heap.extend(candidate(start, end, ends[end]));
-            }
-        }
-
-        let mut start = 0;
-        while start < bytes.len() {
-            self.emit(&bytes[start..ends[start]], ids);
-            start = ends[start];
+    fn merge(&self, text: &str, merger: &mut Merger, ids: &mut Vec<u32>) {
+        for word in self.seams.cut(text) {
+            let bytes = word.as_bytes();
+            // Tokens are looked up by their bytes, so a symbol needs no id.
+            let characters = word.chars().map(|character| (0, character.len_utf8()));
+            let join = |_, span: Range<usize>| {
+                let &id = self.ids.get(&bytes[span])?;
+                Some(Join { rank: rank_of(self.scores[id as usize]), id })
+            };
+            merger.merge(characters, join, |_, span| self.emit(&bytes[span], ids));
         }
     }
 
@@ -170,4 +126,11 @@ impl ScoredBpe {
             ids.extend(self.unknown);
         }
     }
+}
+
+/// An integer that falls as `score` rises.
+fn rank_of(score: f32) -> u32 {
+    // Adding zero turns -0 into +0, which would otherwise rank apart.
+    let score = score + 0.0;
+    if score.is_sign_negative() { score.to_bits() } else { i32::MAX as u32 - score.to_bits() }
 }

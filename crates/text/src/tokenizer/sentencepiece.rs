@@ -3,9 +3,9 @@
 use super::{
     Tokenizer,
     scored::{Pieces, Spaces},
-    vocabulary::Kind,
+    vocabulary::{Kind, MAX_TOKENS},
 };
-use crate::error::Parsed;
+use crate::{TextSettings, error::Parsed};
 
 const DAMAGED: &str = "the SentencePiece model is cut short or damaged";
 
@@ -21,12 +21,12 @@ pub fn is_model(file: &[u8]) -> bool {
     matches!(file, [0x0a, piece_len, 0x0a, text_len, ..] if text_len < piece_len)
 }
 
-pub fn parse(file: &[u8]) -> Parsed<Tokenizer> {
-    let mut pieces = Pieces::default();
+pub fn parse(file: &[u8], settings: &TextSettings) -> Parsed<Tokenizer> {
+    let mut listed = Vec::new();
     let (mut trainer, mut normalizer) = (None, None);
     for field in fields(file)? {
         match field {
-            (1, Bytes(piece)) => push_piece(piece, &mut pieces)?,
+            (1, Bytes(piece)) => listed.push(read_piece(piece)?),
             (2, Bytes(spec)) => trainer = Some(spec),
             (3, Bytes(spec)) => normalizer = Some(spec),
             _ => {}
@@ -48,7 +48,8 @@ pub fn parse(file: &[u8]) -> Parsed<Tokenizer> {
         return Err(format!("a SentencePiece {name} model is not supported; use its tokenizer.json"));
     }
 
-    let mut spaces = Spaces { prefix: true, collapse: true, metaspace: true };
+    let prefix_after_controls = settings.legacy.unwrap_or(true);
+    let mut spaces = Spaces { prefix: true, prefix_after_controls, collapse: true, metaspace: true };
     for field in fields(normalizer.ok_or(DAMAGED)?)? {
         match field {
             (2, Bytes([_, ..])) => {
@@ -59,6 +60,13 @@ pub fn parse(file: &[u8]) -> Parsed<Tokenizer> {
             _ => {}
         }
     }
+    spaces.prefix &= settings.add_prefix_space.unwrap_or(true);
+
+    add_tokens(&mut listed, settings)?;
+    let mut pieces = Pieces::default();
+    for piece in listed {
+        pieces.push(piece.kind, piece.text, piece.score)?;
+    }
 
     // An absent token has the id -1.
     let [bos, eos] = [bos, eos].map(|id| (id < pieces.scores.len() as u64).then_some(id as u32));
@@ -66,17 +74,46 @@ pub fn parse(file: &[u8]) -> Parsed<Tokenizer> {
     Ok(Tokenizer { bos, add_bos: bos.is_some(), eos: eos.into_iter().collect(), ..tokenizer })
 }
 
-fn push_piece(message: &[u8], pieces: &mut Pieces) -> Parsed<()> {
-    let (mut text, mut score, mut kind) = ("", 0.0, Kind::Normal);
+#[derive(Clone, Copy)]
+struct Piece<'a> {
+    text: &'a str,
+    score: f32,
+    kind: Kind,
+}
+
+fn read_piece(message: &[u8]) -> Parsed<Piece<'_>> {
+    let mut piece = Piece { text: "", score: 0.0, kind: Kind::Normal };
     for field in fields(message)? {
         match field {
-            (1, Bytes(bytes)) => text = str::from_utf8(bytes).map_err(|_| DAMAGED)?,
-            (2, Float(value)) => score = value,
-            (3, Integer(number)) => kind = Kind::from_number(number as i64)?,
+            (1, Bytes(bytes)) => piece.text = str::from_utf8(bytes).map_err(|_| DAMAGED)?,
+            (2, Float(value)) => piece.score = value,
+            (3, Integer(number)) => piece.kind = Kind::from_number(number as i64)?,
             _ => {}
         }
     }
-    pieces.push(kind, text, score)
+    Ok(piece)
+}
+
+/// A fine-tune leaves `tokenizer.model` as it was, and lists its own tokens beside it.
+fn add_tokens<'a>(pieces: &mut Vec<Piece<'a>>, settings: &'a TextSettings) -> Parsed<()> {
+    for token in &settings.added_tokens {
+        let id = token.id as usize;
+        if id >= MAX_TOKENS {
+            return Err(format!("the added token id {id} is not below {MAX_TOKENS}"));
+        }
+        if id >= pieces.len() {
+            pieces.resize(id + 1, Piece { text: "", score: 0.0, kind: Kind::Unused });
+        }
+        let piece = &mut pieces[id];
+        piece.kind = match piece.kind {
+            Kind::Unknown | Kind::Byte => continue,
+            Kind::Control => Kind::Control,
+            _ if token.special => Kind::Control,
+            _ => Kind::UserDefined,
+        };
+        piece.text = &token.content;
+    }
+    Ok(())
 }
 
 fn fields(mut message: &[u8]) -> Parsed<Vec<(u64, Field<'_>)>> {

@@ -31,6 +31,11 @@ impl Kind {
     pub fn has_text(self) -> bool {
         matches!(self, Self::Normal | Self::UserDefined | Self::Byte)
     }
+
+    /// Whether text spells it only where control tokens are parsed.
+    pub fn is_control(self) -> bool {
+        matches!(self, Self::Control | Self::Unknown)
+    }
 }
 
 /// Each token's kind and spelling: the bytes it stands for if it has text, otherwise its name.
@@ -88,16 +93,20 @@ pub struct Found {
 impl Finder {
     pub fn new(vocabulary: &Vocabulary, kinds: &[Kind]) -> Parsed<Self> {
         // Only whole characters, so that every match lies on character boundaries.
-        let (ids, spellings): (Vec<u32>, Vec<&str>) = vocabulary
-            .iter()
-            .filter(|(_, kind, spelling)| kinds.contains(kind) && !spelling.is_empty())
-            .filter_map(|(id, _, spelling)| Some((id, str::from_utf8(spelling).ok()?)))
-            .unzip();
+        let tokens = vocabulary.iter().filter(|(_, kind, _)| kinds.contains(kind));
+        Self::of(tokens.filter_map(|(id, _, spelling)| Some((id, str::from_utf8(spelling).ok()?))))
+    }
+
+    pub fn of<'a>(tokens: impl Iterator<Item = (u32, &'a str)>) -> Parsed<Self> {
+        let (ids, spellings): (Vec<u32>, Vec<&str>) = tokens.filter(|(_, name)| !name.is_empty()).unzip();
         let automaton = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings);
         Ok(Self { automaton: automaton.map_err(|error| error.to_string())?, ids })
     }
 
     pub fn find(&self, text: &str, from: usize) -> Option<Found> {
+        if self.ids.is_empty() {
+            return None;
+        }
         let found = self.automaton.find(Input::new(text).range(from..))?;
         Some(Found { id: self.ids[found.pattern()], start: found.start(), end: found.end() })
     }

@@ -4,6 +4,10 @@ use super::vocabulary::{Kind, MAX_TOKENS, Vocabulary, hexadecimal};
 use crate::error::Parsed;
 
 pub const BUILT_IN: &[u8] = include_bytes!("../../data/rwkv_vocab_v20230424.txt");
+/// The ids that the built-in vocabulary lists end here.
+pub const LISTED: usize = 65_530;
+/// The rows of a World model.
+pub const ROWS: usize = 65_536;
 
 /// How a backslash escape `\xNN` reads.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,7 +22,7 @@ pub fn is_vocabulary(file: &[u8]) -> bool {
     digits > 0 && matches!(file[digits..], [b' ', b'\'' | b'"', ..] | [b' ', b'b', b'\'' | b'"', ..])
 }
 
-/// Id 0, unless listed, is the end of text. Skipped ids are unused.
+/// Id 0 is the end of text, unless it is listed as a single byte. Skipped ids are unused.
 pub fn parse(file: &[u8]) -> Parsed<Vocabulary> {
     let mut vocabulary = Vocabulary::default();
     let mut bytes = Vec::new();
@@ -38,9 +42,22 @@ pub fn parse(file: &[u8]) -> Parsed<Vocabulary> {
             vocabulary.push(Kind::Control, b"");
         }
         vocabulary.pad_to(id);
-        vocabulary.push(Kind::Normal, &bytes);
+        vocabulary.push(if id == 0 && len != 1 { Kind::Control } else { Kind::Normal }, &bytes);
     }
-    Ok(vocabulary)
+    Ok(without_shadowed_zero(vocabulary))
+}
+
+/// Some files list id 0 as `\x00`, which id 1 is too. Text never encodes to it, so it is the end of text.
+fn without_shadowed_zero(listed: Vocabulary) -> Vocabulary {
+    if listed.kind(0) != Kind::Normal
+        || listed.iter().skip(1).all(|(_, _, bytes)| bytes != listed.spelling(0))
+    {
+        return listed;
+    }
+    let mut vocabulary = Vocabulary::default();
+    vocabulary.push(Kind::Control, b"");
+    listed.iter().skip(1).for_each(|(_, kind, bytes)| vocabulary.push(kind, bytes));
+    vocabulary
 }
 
 fn parse_line(line: &[u8], bytes: &mut Vec<u8>) -> Option<(usize, usize)> {

@@ -3,10 +3,10 @@
 use std::fs;
 
 use proptest::{prelude::*, sample::Index};
-use redpoll_text::{TextSettings, Tokenizer};
-use serde_json::json;
+use redpoll_text::{EncodeOptions, TextSettings, Tokenizer};
+use serde_json::{Value, json};
 
-use crate::samples::{self, open, seeded};
+use crate::samples::{self, open, open_folder, seeded};
 
 fn as_windows_saves(text: &str) -> String {
     format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n"))
@@ -80,8 +80,9 @@ fn a_folders_settings_are_merged() {
         (tokenizer.bos(), tokenizer.adds_bos(), tokenizer.eos()),
         (Some(258), true, &[259, 258, 10][..])
     );
-    let TextSettings { chat_template, sampling, .. } = TextSettings::read(folder.path()).unwrap();
-    assert_eq!(chat_template.unwrap(), "b");
+    let TextSettings { chat_template, tool_template, sampling, .. } =
+        TextSettings::read(folder.path()).unwrap();
+    assert_eq!([chat_template.unwrap(), tool_template.unwrap()], ["b", "a"]);
     assert_eq!((sampling.temperature, sampling.top_k, sampling.top_p), (Some(0.5), Some(20), None));
 
     write("chat_template.jinja", "c".into());
@@ -89,4 +90,82 @@ fn a_folders_settings_are_merged() {
     write("generation_config.json", json!({"top_p": "high"}).to_string());
     let message = TextSettings::read(folder.path()).unwrap_err().to_string();
     assert!(message.ends_with("generation_config.json: `top_p` should be a number"), "{message}");
+}
+
+fn encode_raw(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
+    tokenizer.encode_with(text, EncodeOptions { bos: false, parse_special: true }).unwrap()
+}
+
+#[test]
+fn tokens_that_a_fine_tune_lists_beside_its_tokenizer_are_added() {
+    let older = json!({"<|end|>": 270, "<tool>": 272});
+    let newer = json!({"added_tokens_decoder": {"270": {"content": "<|end|>", "special": true},
+                                                "272": {"content": "<tool>", "special": false}}});
+    for listing in [("added_tokens.json", older), ("tokenizer_config.json", newer)] {
+        for file in [
+            ("tokenizer.model", samples::sentencepiece(2)),
+            ("tokenizer.json", samples::metaspace_json().to_string().into()),
+        ] {
+            let ends = ("special_tokens_map.json", json!({"eos_token": "<|end|>"}).to_string().into());
+            let tokenizer = open_folder(&[file, (listing.0, listing.1.to_string().into()), ends]);
+            assert_eq!(encode_raw(&tokenizer, "ab<tool><|end|>"), [264, 272, 270]);
+            assert_eq!(tokenizer.decode(&[270, 272]), "<tool>");
+            assert_eq!((tokenizer.eos(), &tokenizer.unused_ids(273)[..]), (&[270][..], &[271][..]));
+            // The model need not have a row for them.
+            assert!(tokenizer.fits(270) && !tokenizer.fits(269));
+        }
+    }
+}
+
+#[test]
+fn settings_decide_where_sentencepiece_puts_a_space() {
+    for (settings, ids) in [
+        (json!({}), [264, 2, 264]),
+        (json!({"legacy": false}), [264, 2, 259]),
+        (json!({"add_prefix_space": false}), [259, 2, 259]),
+    ] {
+        let files = [
+            ("tokenizer.model", samples::sentencepiece(2)),
+            ("tokenizer_config.json", settings.to_string().into()),
+        ];
+        assert_eq!(encode_raw(&open_folder(&files), "ab</s>ab"), ids, "{settings}");
+    }
+}
+
+#[test]
+fn a_world_vocabulary_that_lists_id_zero_still_ends_there() {
+    for line in ["0 '<|end|>' 7\n", "0 b'' 0\n", "0 '\\x00' 1\n"] {
+        let world = open(line.to_owned() + &samples::world_vocabulary()).unwrap();
+        assert_eq!((world.eos(), world.token_bytes(0)), (&[0][..], &[][..]), "{line}");
+        assert!(!world.encode("\0<|end|>").unwrap().contains(&0));
+    }
+}
+
+#[test]
+fn world_as_a_wordpiece_model_is_world() {
+    let world = Tokenizer::world();
+    let alphabet = samples::alphabet();
+    let piece = |id: u32| match id {
+        0 => "<|endoftext|>".to_owned(),
+        65_530.. => format!("<|unused_{id}|>"),
+        _ => world.token_bytes(id).iter().map(|&byte| alphabet[usize::from(byte)].as_str()).collect(),
+    };
+    let bytes =
+        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    let vocab: Value = (0..65_536).map(|id| (piece(id), id)).collect();
+    let file = json!({
+        "added_tokens": [samples::added(0, "<|endoftext|>"), samples::added(65_535, "<|unused_65535|>")],
+        "pre_tokenizer": bytes,
+        "decoder": bytes,
+        "model": {"type": "WordPiece", "unk_token": "<|endoftext|>", "continuing_subword_prefix": "",
+                  "max_input_chars_per_word": i32::MAX, "vocab": vocab},
+    });
+    let tokenizer = open(file.to_string()).unwrap();
+    let text = "Redpolls winter in birch woods. 好。\n\n🦢".repeat(1000);
+    assert_eq!(tokenizer.encode(&text).unwrap(), world.encode(&text).unwrap());
+    assert_eq!(tokenizer.unused_ids(65_536), world.unused_ids(65_536));
+    assert!(
+        tokenizer.eos() == [0]
+            && tokenizer.to_gguf(65_536).unwrap().tokens == world.to_gguf(65_536).unwrap().tokens
+    );
 }

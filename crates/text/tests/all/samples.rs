@@ -2,7 +2,12 @@
 
 use std::fs;
 
-use proptest::test_runner::{Config, RngSeed};
+use proptest::{
+    collection::vec,
+    prelude::Strategy,
+    sample::select,
+    test_runner::{Config, RngSeed},
+};
 use redpoll_text::{Result, Tokenizer};
 use serde_json::{Value, json};
 
@@ -11,6 +16,11 @@ pub const PIECES: [&str; 11] = ["ab", "aa", " a", "bb", "aab", " ab", "abab", "�
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// Texts of up to `most` of the `parts`.
+pub fn texts(parts: &'static [&'static str], most: usize) -> impl Strategy<Value = String> {
+    vec(select(parts), 0..=most).prop_map(|parts| parts.concat())
 }
 
 pub fn open(file: impl AsRef<[u8]>) -> Result<Tokenizer> {
@@ -44,7 +54,7 @@ pub fn sentencepiece(model_type: u8) -> Vec<u8> {
     scored_tokens().flat_map(piece).chain(field(2, &[0x18, model_type])).chain(field(3, &[0x20, 0])).collect()
 }
 
-fn added(id: usize, name: &str) -> Value {
+pub fn added(id: usize, name: &str) -> Value {
     json!({"id": id, "content": name, "special": true, "normalized": false,
            "single_word": false, "lstrip": false, "rstrip": false})
 }
@@ -66,14 +76,19 @@ pub fn metaspace_json() -> Value {
     })
 }
 
-/// Ids 0 to 255 are bytes, then `ab`, ` ab`, `<|im_start|>` and `<|im_end|>`.
-pub fn byte_level_json() -> Value {
+/// GPT-2's character for each byte.
+pub fn alphabet() -> Vec<String> {
     let mut stand_ins = 'Ā'..;
-    let alphabet = (0..=255).map(char::from).map(|byte| match byte {
+    let letter = |byte| match byte {
         '!'..='~' | '¡'..='¬' | '®'..='ÿ' => byte.to_string(),
         _ => stand_ins.next().unwrap().to_string(),
-    });
-    let ids: Value = alphabet.chain(["ab".into(), "Ġab".into()]).zip(0..).collect();
+    };
+    (0..=255).map(char::from).map(letter).collect()
+}
+
+/// Ids 0 to 255 are bytes, then `ab`, ` ab`, `<|im_start|>` and `<|im_end|>`.
+pub fn byte_level_json() -> Value {
+    let ids: Value = alphabet().into_iter().chain(["ab".into(), "Ġab".into()]).zip(0..).collect();
     let bytes =
         json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
     json!({
@@ -102,4 +117,13 @@ pub fn every_tokenizer() -> Vec<Tokenizer> {
         .map(|file| open(file).unwrap())
         .chain([Tokenizer::world(), Tokenizer::bytes()])
         .collect()
+}
+
+/// The tokenizer of a folder with these files.
+pub fn open_folder(files: &[(&str, Vec<u8>)]) -> Tokenizer {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, content) in files {
+        fs::write(folder.path().join(name), content).unwrap();
+    }
+    Tokenizer::open(folder.path()).unwrap()
 }

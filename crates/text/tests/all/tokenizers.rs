@@ -112,3 +112,22 @@ fn decoding_undoes_encoding() {
         }
     });
 }
+
+#[test]
+fn the_bound_is_never_above_the_count_and_grows_with_any_text() {
+    let tokenizers = samples::every_tokenizer();
+    let parts = &["a", "b", "ab", "abab", " ", "  ", "\n", "é", "▁", "🦢", "<s>", "<|im_end|>"];
+    proptest!(seeded(100), |(text in samples::texts(parts, 200), around in samples::texts(parts, 2))| {
+        for tokenizer in &tokenizers {
+            let raw = EncodeOptions { bos: false, parse_special: true };
+            let count = tokenizer.encode_with(&format!("{around}{}{around}", text.trim()), raw).unwrap().len();
+            prop_assert!(tokenizer.fewest_tokens(&text) <= count);
+        }
+    });
+    for tokenizer in &tokenizers {
+        for unit in ["ab", "3.14159,2.71828 ", "好", "Redpolls winter in birch woods. "] {
+            let text = unit.repeat(1000);
+            assert!(tokenizer.fewest_tokens(&text) > tokenizer.encode(&text).unwrap().len() / 20, "{unit}");
+        }
+    }
+}
