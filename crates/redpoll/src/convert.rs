@@ -2,14 +2,9 @@
 
 use std::{ops::ControlFlow, path::Path};
 
-use redpoll_formats::{Architecture, Checkpoint, Metadata, Progress, Value, ggmf, gguf};
+use redpoll_formats::{Checkpoint, Metadata, Progress, ggmf, gguf};
 
-use crate::{
-    DType, Error, LoadOptions, Result, hub,
-    language::{Clues, Language},
-    network::Network,
-    random_model,
-};
+use crate::{DType, Error, LoadOptions, Result, hub, language::Clues, network::Network, random_model};
 
 /// What [`convert`] wrote.
 #[derive(Debug)]
@@ -71,7 +66,7 @@ pub fn convert(
         Ok(Metadata::new())
     } else {
         let clues = Clues::take(&mut checkpoint, options, Some(hub::fetch_20b));
-        clues.find().and_then(|language| text_metadata(&language, &checkpoint.architecture))
+        clues.find().and_then(|language| language.gguf_metadata())
     };
     let (extra, no_tokenizer) = match text {
         Ok(extra) => (extra, None),
@@ -88,37 +83,4 @@ fn is_input(output: &Path, input: &Path, checkpoint: &Checkpoint) -> bool {
     gguf::first_part(&output) == gguf::first_part(&input)
         || (output.parent() == Some(&input)
             && Checkpoint::open(&output).is_ok_and(|old| old.format == checkpoint.format))
-}
-
-/// The tokenizer and the chat template under GGUF's keys.
-fn text_metadata(language: &Language, architecture: &Architecture) -> Result<Metadata> {
-    let (vocab_size, template) = match architecture {
-        // llama.cpp knows RWKV's template by this name.
-        Architecture::Rwkv(config) => (config.vocab, Some("rwkv-world".to_owned())),
-        other => (other.vocab(), language.settings.chat_template.clone()),
-    };
-    let vocabulary = language.tokenizer.0.to_gguf(vocab_size)?;
-    fn list<T>(items: Vec<T>) -> Option<Value>
-    where
-        Value: From<Vec<T>>,
-    {
-        (!items.is_empty()).then(|| items.into())
-    }
-    let entries = [
-        ("ggml.model", Some(vocabulary.model.into())),
-        ("ggml.pre", vocabulary.pre.map(Value::from)),
-        ("ggml.tokens", list(vocabulary.tokens)),
-        ("ggml.scores", list(vocabulary.scores)),
-        ("ggml.token_type", list(vocabulary.token_type)),
-        ("ggml.merges", list(vocabulary.merges)),
-        ("ggml.bos_token_id", vocabulary.bos_token_id.map(Value::from)),
-        ("ggml.eos_token_id", vocabulary.eos_token_id.map(Value::from)),
-        ("ggml.eot_token_id", vocabulary.eot_token_id.map(Value::from)),
-        ("ggml.eom_token_id", vocabulary.eom_token_id.map(Value::from)),
-        ("ggml.unknown_token_id", vocabulary.unknown_token_id.map(Value::from)),
-        ("ggml.add_bos_token", vocabulary.add_bos_token.map(Value::from)),
-        ("ggml.add_space_prefix", vocabulary.add_space_prefix.map(Value::from)),
-        ("chat_template", template.map(Value::from)),
-    ];
-    Ok(entries.into_iter().filter_map(|(key, value)| Some((format!("tokenizer.{key}"), value?))).collect())
 }

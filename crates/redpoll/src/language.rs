@@ -1,14 +1,21 @@
 //! Finds a model's tokenizer and chat template.
 
+mod template;
+
 use std::{
-    path::PathBuf,
+    fmt::Display,
+    path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
 
-use redpoll_formats::{Architecture, Checkpoint, Metadata, Value};
-use redpoll_text::{ChatTemplate, EncodeOptions, GgufVocabulary, TextSettings, Tokenizer as Tables};
+use redpoll_formats::{Architecture, Checkpoint, Metadata};
+use redpoll_text::{ChatTemplate, EncodeOptions, TextSettings, Tokenizer as Tables};
 
-use crate::{Error, ErrorKind, LoadOptions, Result, Tokenizer, grammar::Compiler};
+use crate::{
+    Error, ErrorKind, LoadOptions, Result, Tokenizer,
+    grammar::Compiler,
+    tokenizer::{gguf, warn},
+};
 
 /// The vocabulary of the Pile models, and the sizes that it has been padded to.
 const PILE_SIZES: [usize; 3] = [50_277, 50_304, 50_432];
@@ -16,12 +23,43 @@ const PILE_SIZES: [usize; 3] = [50_277, 50_304, 50_432];
 /// Downloads a file.
 pub(crate) type Fetch = fn(&LoadOptions) -> Result<PathBuf>;
 
+/// What a family of models implies about its text.
+#[derive(Clone, Copy)]
+struct Defaults {
+    /// The tokenizer of a model whose files have none.
+    tokenizer: Option<Implied>,
+    /// Whether it has RWKV's prompts and end of text, whatever its files say. They are often wrong.
+    has_rwkv_prompts: bool,
+    /// The token that its authors score a text from, if that is not BOS.
+    start_token: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+enum Implied {
+    Bytes,
+    World,
+    Pile,
+}
+
+impl Defaults {
+    fn of(architecture: &Architecture) -> Self {
+        let is_rwkv = matches!(architecture, Architecture::Rwkv(_));
+        let tokenizer = match architecture.vocab() {
+            256 => Some(Implied::Bytes),
+            65_536 if is_rwkv => Some(Implied::World),
+            size if is_rwkv && PILE_SIZES.contains(&size) => Some(Implied::Pile),
+            _ => None,
+        };
+        Self { tokenizer, has_rwkv_prompts: is_rwkv, start_token: is_rwkv.then_some(0) }
+    }
+}
+
 /// What is known of a model's text before any of it is read.
 pub(crate) struct Clues {
-    is_rwkv: bool,
+    defaults: Defaults,
     vocab_size: usize,
     folder: PathBuf,
-    /// A GGUF file's `tokenizer.*` keys.
+    /// A GGUF file's keys about text.
     metadata: Metadata,
     options: LoadOptions,
     fetch_20b: Option<Fetch>,
@@ -35,6 +73,9 @@ pub(crate) struct Language {
     pub template: Option<Result<ChatTemplate>>,
     /// The model's ids that stand for nothing.
     pub unused_ids: Vec<u32>,
+    /// What the model reads before a text that is to be scored.
+    #[allow(dead_code, reason = "for perplexity")]
+    pub start_token: Option<u32>,
     vocab_size: usize,
     compiler: OnceLock<Result<Arc<Compiler>>>,
 }
@@ -43,7 +84,9 @@ impl Language {
     pub fn template(&self) -> Result<&ChatTemplate> {
         match &self.template {
             Some(template) => template.as_ref().map_err(Error::clone),
-            None => Err(Error::invalid("the model has no chat template: give it raw text, or role names")),
+            None => Err(Error::invalid(
+                "the model has no chat template: give it raw text, role names or a template",
+            )),
         }
     }
 
@@ -62,55 +105,74 @@ impl Language {
         let bos = starts && (tables.adds_bos() || text.is_empty());
         Ok(tables.encode_with(text, EncodeOptions { bos, parse_special: true })?)
     }
+
+    /// The tokenizer, the chat template and the recommended sampling, under GGUF's keys.
+    pub fn gguf_metadata(&self) -> Result<Metadata> {
+        Ok(gguf::metadata(self.tokenizer.0.to_gguf(self.vocab_size)?, &self.settings))
+    }
 }
 
 impl Clues {
     /// Takes the tokenizer's keys out of the checkpoint's metadata.
     pub fn take(checkpoint: &mut Checkpoint, options: &LoadOptions, fetch_20b: Option<Fetch>) -> Self {
-        let (is_rwkv, vocab_size) = match &checkpoint.architecture {
-            Architecture::Rwkv(config) => (true, config.vocab),
-            other => (false, other.vocab()),
-        };
-        // The working directory may change before the tokenizer is needed.
-        let folder = std::path::absolute(&checkpoint.folder).unwrap_or_else(|_| checkpoint.folder.clone());
-        let metadata = checkpoint.metadata.extract_if(.., |key, _| key.starts_with("tokenizer.")).collect();
-        Self { is_rwkv, vocab_size, folder, metadata, options: options.clone(), fetch_20b }
+        let mut metadata: Metadata =
+            checkpoint.metadata.extract_if(.., |key, _| key.starts_with("tokenizer.")).collect();
+        let sampling = checkpoint.metadata.iter().filter(|(key, _)| key.starts_with("general.sampling."));
+        metadata.extend(sampling.map(|(key, value)| (key.clone(), value.clone())));
+        Self {
+            defaults: Defaults::of(&checkpoint.architecture),
+            vocab_size: checkpoint.architecture.vocab(),
+            // The working directory may change before the tokenizer is needed.
+            folder: std::path::absolute(&checkpoint.folder).unwrap_or_else(|_| checkpoint.folder.clone()),
+            metadata,
+            options: options.clone(),
+            fetch_20b,
+        }
     }
 
     pub fn find(&self) -> Result<Language> {
-        let vocabulary = gguf_vocabulary(&self.metadata);
-        let mut settings = TextSettings::default();
-        if let Some(vocabulary) = &vocabulary {
-            let template = self.metadata.get("tokenizer.chat_template").and_then(Value::as_str);
-            settings.chat_template = template.map(String::from);
-            settings.bos_id = vocabulary.bos_token_id;
-            settings.eos_ids.extend([vocabulary.eos_token_id, vocabulary.eot_token_id].iter().flatten());
-        } else if !self.is_rwkv {
-            settings = TextSettings::read(&self.folder)?;
-        }
+        let vocabulary = gguf::vocabulary(&self.metadata);
+        let mut settings = match &vocabulary {
+            None if !self.defaults.has_rwkv_prompts => TextSettings::read(&self.folder)?,
+            _ => gguf::settings(&self.metadata),
+        };
         let tables = match (&self.options.tokenizer, &vocabulary) {
             (Some(name), _) => {
                 self.checked(Tokenizer::open(name)?.0, name.display())?.with_settings(&settings)
             }
             (None, Some(vocabulary)) => self.checked(Tables::from_gguf(vocabulary)?, "in the GGUF file")?,
-            (None, None) => self.beside().or_else(|error| self.implied(error))?.with_settings(&settings),
+            (None, None) => self
+                .beside(&settings)
+                .or_else(|error| Ok::<_, Error>(self.implied(error)?.with_settings(&settings)))?,
         };
-        let template = match (&self.options.role_names, &settings.chat_template) {
-            (None, source) if !self.is_rwkv => source.as_ref().map(|source| Ok(ChatTemplate::jinja(source)?)),
-            (names, _) => Some(Ok(ChatTemplate::rwkv(names.clone().unwrap_or_default()))),
-        };
-        let unused_ids = tables.unused_ids(self.vocab_size);
+        if let Some(guess) = tables.guess().filter(|_| self.options.tokenizer.is_none()) {
+            warn(guess);
+        }
+
+        if let Some(source) = &self.options.chat_template {
+            template::replace(&mut settings, source);
+        } else if self.defaults.has_rwkv_prompts {
+            template::replace(&mut settings, template::RWKV);
+        } else if vocabulary.is_some() && settings.chat_template.is_none() && template::is_chatml(&tables) {
+            warn("the GGUF file has no chat template, so ChatML is assumed; --chat-template gives another");
+            template::replace(&mut settings, template::CHATML);
+        }
+        let template = template::choose(&settings, self.options.role_names.as_ref());
+        let turn_end = template.iter().flatten().find_map(|template| template::turn_end(template, &tables));
+        let ends = tables.eos().iter().copied().chain(turn_end);
+        let tables = tables.with_ends(ends.filter(|&id| (id as usize) < self.vocab_size));
         Ok(Language {
+            unused_ids: tables.unused_ids(self.vocab_size),
+            start_token: self.defaults.start_token.or(tables.bos().filter(|_| tables.adds_bos())),
             tokenizer: Tokenizer(tables),
             settings,
             template,
-            unused_ids,
             vocab_size: self.vocab_size,
             compiler: OnceLock::new(),
         })
     }
 
-    fn checked(&self, tables: Tables, name: impl std::fmt::Display) -> Result<Tables> {
+    fn checked(&self, tables: Tables, name: impl Display) -> Result<Tables> {
         if tables.fits(self.vocab_size) {
             return Ok(tables);
         }
@@ -119,13 +181,11 @@ impl Clues {
     }
 
     /// The best tokenizer in the model's folder that fits it: models may share a folder.
-    fn beside(&self) -> Result<Tables> {
+    fn beside(&self, settings: &TextSettings) -> Result<Tables> {
+        let open = |file: &Path| self.checked(Tables::open_with(file, settings)?, file.display());
         let mut first_error = None;
         for file in Tables::files_in(&self.folder) {
-            match Tables::open(&file)
-                .map_err(Error::from)
-                .and_then(|found| self.checked(found, file.display()))
-            {
+            match open(&file) {
                 Ok(tables) => return Ok(tables),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
@@ -139,38 +199,15 @@ impl Clues {
     fn implied(&self, missing: Error) -> Result<Tables> {
         let advise =
             |error: Error, what| Error::new(error.kind(), format!("{error}; pass {what} as --tokenizer"));
-        match (self.is_rwkv, self.vocab_size) {
-            (_, 256) => Ok(Tables::bytes()),
-            (true, 65_536) => Ok(Tables::world()),
-            (true, size) if PILE_SIZES.contains(&size) => {
+        match self.defaults.tokenizer {
+            Some(Implied::Bytes) => Ok(Tables::bytes()),
+            Some(Implied::World) => Ok(Tables::world()),
+            Some(Implied::Pile) => {
                 let path = self.fetch_20b.map_or(Err(missing), |fetch| fetch(&self.options));
                 let path = path.map_err(|error| advise(error, "the path of 20B_tokenizer.json"))?;
                 self.checked(Tables::open(&path)?, path.display())
             }
-            _ => Err(advise(missing, "the path of the model's tokenizer")),
+            None => Err(advise(missing, "the path of the model's tokenizer")),
         }
     }
-}
-
-fn gguf_vocabulary(metadata: &Metadata) -> Option<GgufVocabulary> {
-    let get = |key: &str| metadata.get(&format!("tokenizer.ggml.{key}"));
-    let text = |key| get(key).and_then(Value::as_str).map(String::from);
-    let strings = |key| get(key).and_then(Value::as_strings).unwrap_or_default().to_vec();
-    let id = |key| get(key).and_then(Value::as_u64).and_then(|id| id.try_into().ok());
-    Some(GgufVocabulary {
-        model: text("model").filter(|model| !["none", "no_vocab"].contains(&model.as_str()))?,
-        pre: text("pre"),
-        tokens: strings("tokens"),
-        scores: get("scores").and_then(Value::as_f32s).unwrap_or_default().to_vec(),
-        token_type: get("token_type").and_then(Value::as_i32s).unwrap_or_default().to_vec(),
-        merges: strings("merges"),
-        bos_token_id: id("bos_token_id"),
-        eos_token_id: id("eos_token_id"),
-        eot_token_id: id("eot_token_id"),
-        eom_token_id: id("eom_token_id"),
-        unknown_token_id: id("unknown_token_id"),
-        add_bos_token: get("add_bos_token").and_then(Value::as_bool),
-        add_space_prefix: get("add_space_prefix").and_then(Value::as_bool),
-        ..GgufVocabulary::default()
-    })
 }

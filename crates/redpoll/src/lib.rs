@@ -48,6 +48,7 @@ mod random_model;
 mod runner;
 mod sampler;
 mod state;
+pub mod store;
 mod tokenizer;
 mod transcript;
 

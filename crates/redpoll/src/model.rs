@@ -18,6 +18,7 @@ use crate::{
     network::Network,
     offload::{self, Device},
     options::{chosen_isa, thread_count},
+    store::quantized,
 };
 
 /// A language model. Clones share the weights, and any number of threads may use them at once.
@@ -87,7 +88,7 @@ impl Model {
 
     fn read(path: &Path, options: &LoadOptions, fetch_20b: Option<Fetch>) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;
-        Self::build(checkpoint, options, fetch_20b).map_err(|error| error.in_file(path))
+        Self::build(checkpoint, Some(path), options, fetch_20b).map_err(|error| error.in_file(path))
     }
 
     /// Loads a checkpoint that was opened from `path`.
@@ -96,16 +97,18 @@ impl Model {
         path: &Path,
         options: &LoadOptions,
     ) -> Result<Self> {
-        Self::build(checkpoint, options, None).map_err(|error| error.in_file(path))
+        Self::build(checkpoint, None, options, None).map_err(|error| error.in_file(path))
     }
 
+    /// `file` is given if the checkpoint is that file or folder, unchanged.
     fn build(
         mut checkpoint: Checkpoint,
+        file: Option<&Path>,
         options: &LoadOptions,
         fetch_20b: Option<Fetch>,
     ) -> Result<Self, LoadError> {
         let (isa, threads) = (chosen_isa().map_err(LoadError::Other)?, thread_count(options.threads));
-        options.apply(&mut checkpoint).map_err(LoadError::Other)?;
+        quantized::apply(options, file, &mut checkpoint).map_err(LoadError::Other)?;
         let gpu = match options.wanted_gpu_layers() {
             0 => None,
             count => {

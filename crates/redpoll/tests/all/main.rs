@@ -6,6 +6,7 @@ mod determinism;
 mod embeddings;
 mod fixtures;
 mod generation;
+mod language;
 mod loading;
 #[cfg(feature = "gpu")]
 mod offloading;
