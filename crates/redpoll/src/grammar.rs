@@ -1,18 +1,25 @@
 //! Compiles schemas and tools with llguidance, to a matcher that says which tokens may come next.
 
+mod calls;
+mod keywords;
+mod lark;
 mod schema;
+#[cfg(test)]
+mod tests;
+mod values;
 
-use std::{fmt::Write, sync::Arc, thread};
+use std::{sync::Arc, thread};
 
 use llguidance::{
     Matcher, ParserFactory,
-    api::{GrammarWithLexer, TopLevelGrammar},
+    api::GrammarInit,
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
-use redpoll_text::{CallSyntax, Repetition, Tokenizer};
-use serde_json::{Value, json};
+use redpoll_text::{CallSyntax, Signature, Tokenizer};
 
-use crate::{Error, ErrorKind, Result, Tool};
+pub(crate) use self::calls::Calls;
+use self::values::Shared;
+use crate::{Error, ErrorKind, Result};
 
 /// Every grammar starts with the last byte of `</think>`, because a token may hold both that and the
 /// start of the answer. Where the model is not to write it, the matcher is given it.
@@ -21,19 +28,27 @@ pub(crate) const LEAD: &str = ">";
 const SPACE: &str = r" |\n[ \t]{0,32}";
 /// llguidance recurses once for each property and `$ref`, of which a schema may have thousands.
 const STACK_BYTES: usize = 128 << 20;
+/// llguidance numbers a grammar's symbols in 16 bits.
+const MAX_SYMBOLS: usize = 65_000;
 
 /// What the enforced part of a reply may be: calls, or an answer, or either.
-#[derive(Clone, Copy)]
-pub(crate) struct Form<'a> {
-    pub schema: Option<&'a str>,
-    pub calls: Option<Calls<'a>>,
+pub(crate) struct Form {
+    pub schema: Option<String>,
+    pub calls: Option<Calls>,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Calls<'a> {
-    pub tools: &'a [Tool],
-    pub syntax: &'a CallSyntax,
-    pub is_parallel: bool,
+impl Form {
+    /// Whether it has a tool that is not strict.
+    pub fn can_be_lax(&self) -> bool {
+        self.calls.iter().flat_map(|calls| &calls.tools).any(|tool| !tool.strict)
+    }
+}
+
+/// A [`Form`] that is ready to be enforced.
+pub(crate) struct Compiled {
+    /// It has yet to be given the [`LEAD`].
+    pub matcher: Matcher,
+    pub signatures: Vec<Signature>,
 }
 
 /// A model's vocabulary, as llguidance needs it.
@@ -49,8 +64,7 @@ pub(crate) struct Compiler {
 impl Compiler {
     pub fn new(tokenizer: &Tokenizer, vocab_size: usize, syntax: Option<&CallSyntax>) -> Result<Self> {
         let (vocab_size, mut tags) = (vocab_size as u32, Vec::new());
-        let frames =
-            |name| syntax.is_some_and(|syntax| syntax.opener.contains(name) || syntax.closer.contains(name));
+        let frames = |name| syntax.is_some_and(|syntax| syntax.uses(name));
         let spelling = |id| match (tokenizer.control_name(id), tokenizer.token_bytes(id)) {
             _ if tokenizer.eos().contains(&id) => Vec::new(),
             (Some(name), _) if frames(name) => {
@@ -88,35 +102,41 @@ impl Compiler {
         bytes.iter().map(|&byte| self.vocab_size + u32::from(byte)).collect()
     }
 
-    /// A matcher that has yet to be given the [`LEAD`].
-    pub fn compile(&self, form: Form<'_>) -> Result<Matcher> {
-        thread::scope(|scope| {
-            let builder = thread::Builder::new().name("redpoll-schema".into()).stack_size(STACK_BYTES);
-            let failed =
-                |why: &str| Error::new(ErrorKind::Device, format!("cannot compile the schema: {why}"));
-            let thread =
-                builder.spawn_scoped(scope, || self.build(form).map_err(|error| self.blame(form, error)));
-            thread
-                .map_err(|error| failed(&error.to_string()))?
-                .join()
-                .map_err(|_| failed("llguidance panicked"))?
+    /// Enforces as much of the schemas of tools that are not strict as llguidance can.
+    pub fn compile(&self, form: &Form) -> Result<Compiled> {
+        with_large_stack(|| {
+            let retry = |error| if form.can_be_lax() { self.build(form, true) } else { Err(error) };
+            self.build(form, false).or_else(retry).map_err(|error| self.blame(form, error))
         })
     }
 
-    fn build(&self, form: Form<'_>) -> Result<Matcher> {
+    /// Holds tools that are not strict only to the types and names of their arguments. It allows all that
+    /// [`compile`](Self::compile) does.
+    pub fn compile_lax(&self, form: &Form) -> Result<Compiled> {
+        with_large_stack(|| self.build(form, true))
+    }
+
+    fn build(&self, form: &Form, is_lax: bool) -> Result<Compiled> {
         let failure = |error| Error::invalid(cause(error));
-        let named = |name: String, schema: Value| GrammarWithLexer {
-            name: Some(name),
-            ..GrammarWithLexer::from_json_schema(schema)
-        };
-        let mut grammars = vec![GrammarWithLexer::from_lark(lark(form))];
-        if let Some(text) = form.schema {
-            grammars.push(named("answer".into(), schema::of_answer(text)?));
+        let mut shared = Shared::new(is_lax);
+        let (mut bodies, mut signatures) = (Vec::new(), Vec::new());
+        if let Some(text) = &form.schema {
+            bodies.push(shared.lark.json(schema::of_answer(text)?));
         }
-        for (index, tool) in form.calls.iter().flat_map(|calls| calls.tools).enumerate() {
-            grammars.push(named(format!("tool_{index}"), schema::of_arguments(&tool.parameters)?));
+        if let Some(calls) = &form.calls {
+            bodies.push(calls.rule(&mut shared, &mut signatures)?);
         }
-        let parser = self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None });
+        let mut lark = shared.lark;
+        lark.define("GAP", r"/[ \n]{1,4}/");
+        lark.define("start", &format!("\"{LEAD}\" GAP? {}", lark::one_of(bodies)));
+
+        let (environment, limits) = (self.factory.tok_env().clone(), self.factory.limits().clone());
+        let (grammar, lexer) =
+            GrammarInit::Serialized(lark.finish()).to_internal(Some(environment), limits).map_err(failure)?;
+        if grammar.num_symbols() > MAX_SYMBOLS && grammar.optimize().num_symbols() > MAX_SYMBOLS {
+            return Err(Error::invalid(format!("the grammar is past the limit of {MAX_SYMBOLS} symbols")));
+        }
+        let parser = self.factory.create_parser_from_init_default(GrammarInit::Internal(grammar, lexer));
         let matcher = Matcher::new(Ok(parser.map_err(failure)?));
         // A schema that only refers to itself compiles, but nothing can start it.
         let mut trial = matcher.clone();
@@ -125,59 +145,37 @@ impl Compiler {
         if !(b'!'..=u8::MAX).any(|byte| mask.is_allowed(self.vocab_size + u32::from(byte))) {
             return Err(Error::invalid("it cannot be met"));
         }
-        Ok(matcher)
+        Ok(Compiled { matcher, signatures })
     }
 
     /// Finds the schema that fails by itself, to name it.
-    fn blame(&self, form: Form<'_>, error: Error) -> Error {
+    fn blame(&self, form: &Form, error: Error) -> Error {
         let refuse = |what: &str, why: Error, field| {
             Error::invalid(format!("{what} cannot be enforced: {why}")).about(field)
         };
-        let Some(calls) = form.calls else { return refuse("the schema", error, "json_schema") };
+        let Some(calls) = &form.calls else { return refuse("the schema", error, "json_schema") };
         if form.schema.is_some()
-            && let Err(error) = self.build(Form { calls: None, ..form })
+            && let Err(error) = self.build(&Form { schema: form.schema.clone(), calls: None }, true)
         {
             return refuse("the schema", error, "json_schema");
         }
-        for tools in calls.tools.chunks(1) {
-            if let Err(error) = self.build(Form { schema: None, calls: Some(Calls { tools, ..calls }) }) {
-                return refuse(&format!("the parameters of {}", tools[0].name), error, "tools");
+        for tool in &calls.tools {
+            let alone = Calls { tools: vec![tool.clone()], syntax: calls.syntax.clone(), ..*calls };
+            if let Err(error) = self.build(&Form { schema: None, calls: Some(alone) }, true) {
+                return refuse(&format!("the parameters of {}", tool.name), error, "tools");
             }
         }
         refuse("the tools together", error, "tools")
     }
 }
 
-/// The grammar around the schemas, in llguidance's dialect of Lark.
-fn lark(Form { schema, calls }: Form<'_>) -> String {
-    let bodies: Vec<_> = [schema.map(|_| "@answer"), calls.map(|_| "calls")].into_iter().flatten().collect();
-    let mut text = format!("start: \"{LEAD}\" GAP? ({})\nGAP: /[ \\n]{{1,4}}/\n", bodies.join(" | "));
-    let Some(Calls { tools, syntax, is_parallel }) = calls else { return text };
-
-    // These words in order, with or without white space between them.
-    let spaced = |words: &str| {
-        words.split_whitespace().map(|word| json!(word).to_string()).collect::<Vec<_>>().join(" SPACE? ")
-    };
-    let mut rule = |name: &str, body: &str| _ = writeln!(text, "{name}: {body}");
-    let CallSyntax { opener, closer, key, repetition } = syntax;
-    rule("SPACE", &format!("/{SPACE}/"));
-    rule("OPEN", &format!("{} SPACE?", spaced(&format!(r#"{opener} {{ "name" :"#))));
-    rule("CLOSE", &format!("SPACE? {}", spaced(&format!("}} {closer}"))));
-    match repetition {
-        // A gap must not commit the model to another call: it may be about to end its turn.
-        Repetition::Whole if is_parallel => rule("calls", "(OPEN call CLOSE GAP?)+"),
-        Repetition::Separated(separator) if is_parallel => {
-            rule("NEXT", &format!("SPACE? {} SPACE?", spaced(&format!(r#"}} {separator} {{ "name" :"#))));
-            rule("calls", "OPEN call (NEXT call)* CLOSE");
-        }
-        _ => rule("calls", "OPEN call CLOSE"),
-    }
-    let alternatives: Vec<_> = (0..tools.len()).map(|index| format!("NAME_{index} @tool_{index}")).collect();
-    rule("call", &alternatives.join(" | "));
-    for (index, Tool { name, .. }) in tools.iter().enumerate() {
-        rule(&format!("NAME_{index}"), &format!("{} SPACE?", spaced(&format!(r#""{name}" , "{key}" :"#))));
-    }
-    text
+fn with_large_stack(compile: impl FnOnce() -> Result<Compiled> + Send) -> Result<Compiled> {
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().name("redpoll-schema".into()).stack_size(STACK_BYTES);
+        let failed = |why: &str| Error::new(ErrorKind::Device, format!("cannot compile the schema: {why}"));
+        let thread = builder.spawn_scoped(scope, compile).map_err(|error| failed(&error.to_string()))?;
+        thread.join().map_err(|_| failed("llguidance panicked"))?
+    })
 }
 
 /// An error of llguidance as one line, without advice about options that Redpoll does not offer.

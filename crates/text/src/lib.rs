@@ -33,8 +33,9 @@ mod stream;
 mod tokenizer;
 
 pub use chat::{
-    CallSyntax, ChatTemplate, Message, Prompt, ReasoningSplitter, Repetition, Role, RoleNames, Split,
-    Thinking, Tool, ToolCall,
+    CallPiece, CallReader, CallSyntax, ChatTemplate, Frame, Mark, Message, Pairs, Piece, Prompt,
+    ReasoningSplitter, Role, RoleNames, Signature, Split, TextMarks, Thinking, Tool, ToolCall, ValueKind,
+    ValueReader,
 };
 pub use error::{Error, Result};
 pub use settings::{RecommendedSampling, TextSettings};

@@ -6,16 +6,12 @@
 use std::{mem, sync::Arc};
 
 use llguidance::{Matcher, toktrie::SimpleVob};
-use redpoll_text::{ReasoningSplitter, TextStream, Thinking};
+use redpoll_text::{CallReader, Frame, ReasoningSplitter, TextStream, Thinking};
 
-use super::{
-    Completion, Event, GenerateOptions, ToolChoice,
-    gate::Gate,
-    scanner::{Scanner, Start},
-};
+use super::{Completion, Event, GenerateOptions, ToolChoice, gate::Gate, scanner::Scanner};
 use crate::{
     Error, Result, Tool,
-    grammar::{Calls, Compiler, Form, LEAD, cause},
+    grammar::{Calls, Compiled, Compiler, Form, LEAD, cause},
     language::Language,
     sampler::{Logits, Random},
 };
@@ -28,6 +24,8 @@ const MAX_TOOL_BYTES: usize = 256 << 10;
 pub(super) struct Guide {
     compiler: Arc<Compiler>,
     matcher: Matcher,
+    /// While a laxer matcher could take over from one that gives up: their form, and the text so far.
+    fallback: Option<(Arc<Form>, Vec<u8>)>,
     /// What to blame if the matcher gives up.
     field: &'static str,
     /// The reply cannot end as free text.
@@ -87,6 +85,47 @@ fn callable_tools(options: &GenerateOptions) -> Vec<Tool> {
     options.offered_tools().iter().filter(is_allowed).filter(is_chosen).cloned().collect()
 }
 
+fn must_call(options: &GenerateOptions) -> bool {
+    matches!(options.tool_choice, Some(ToolChoice::Required | ToolChoice::Named(_)))
+}
+
+/// `None` if the options leave the whole reply free.
+fn form(language: &Language, options: &GenerateOptions) -> Result<Option<Form>> {
+    let tools = callable_tools(options);
+    let schema = options.schema.clone().filter(|_| !must_call(options));
+    if tools.is_empty() {
+        return Ok(schema.is_some().then_some(Form { schema, calls: None }));
+    }
+    let mut syntax = language.template()?.call_syntax();
+    let tokenizer = &language.tokenizer.0;
+    tokenizer
+        .eos()
+        .iter()
+        .filter_map(|&end| tokenizer.control_name(end))
+        .for_each(|end| syntax.end_before(end));
+    if schema.is_some() {
+        syntax.frames.retain(|frame| start_unlike_json(frame).is_some());
+    }
+    if syntax.frames.is_empty() {
+        let why = "this model's calls start as JSON does, so it takes a schema or optional tools, not both";
+        return Err(Error::invalid(why).about("json_schema"));
+    }
+    let is_named = matches!(options.tool_choice, Some(ToolChoice::Named(_)));
+    let is_parallel = options.parallel_tool_calls.unwrap_or(true) && !is_named;
+    Ok(Some(Form { schema, calls: Some(Calls { tools, syntax, is_parallel }) }))
+}
+
+/// The start of the frame's opener, if no JSON starts that way.
+fn start_unlike_json(frame: &Frame) -> Option<String> {
+    let opener = frame.opener.written();
+    let len = match opener.as_bytes() {
+        [b'[', b'A'..=b'Z', ..] => 2,
+        [first, ..] if !b"{[\"-0123456789tfn".contains(first) => 1,
+        _ => return None,
+    };
+    Some(opener.chars().take(len).collect())
+}
+
 impl Guide {
     /// `None` if the options leave the whole reply free. `random` is for the ids of calls.
     pub fn new(
@@ -96,51 +135,44 @@ impl Guide {
         prefill: &str,
         random: Random,
     ) -> Result<Option<Self>> {
-        let tools = &callable_tools(options);
-        let mut schema = options.schema.as_deref();
-        if tools.is_empty() && schema.is_none() {
-            return Ok(None);
-        }
-        let is_named = matches!(options.tool_choice, Some(ToolChoice::Named(_)));
-        let is_parallel = options.parallel_tool_calls.unwrap_or(true) && !is_named;
-        let must_call = matches!(options.tool_choice, Some(ToolChoice::Required | ToolChoice::Named(_)));
-        schema = schema.filter(|_| !must_call);
-        let syntax = if tools.is_empty() { None } else { Some(language.template()?.call_syntax()) };
-        let start = match (schema, syntax.as_ref().map(|syntax| syntax.opener.chars().next())) {
-            (_, None) => Start::Answer,
-            (None, _) => Start::Calls,
-            (_, Some(Some(first))) if !"{[\"-0123456789tfn".contains(first) => Start::Either(first),
-            _ => {
-                let why =
-                    "this model's calls start as JSON does, so it takes a schema or optional tools, not both";
-                return Err(Error::invalid(why).about("json_schema"));
-            }
-        };
-
+        let Some(form) = form(language, options)? else { return Ok(None) };
         let compiler = language.compiler()?;
-        let calls = syntax.as_ref().map(|syntax| Calls { tools, syntax, is_parallel });
-        let is_strict = must_call || schema.is_some();
+        let Compiled { matcher, signatures } = compiler.compile(&form)?;
+        let has_schema = form.schema.is_some();
+        let is_strict = has_schema || must_call(options);
         let reasons =
             splitter.is_reasoning() || (options.thinking_mode() == Thinking::On && prefill.is_empty());
+        let gate = match &form.calls {
+            Some(Calls { tools, syntax, .. }) if !is_strict => {
+                let names: Vec<_> = tools.iter().map(|tool| tool.name.as_str()).collect();
+                Some(Gate::at_call(splitter.clone(), syntax.triggers(&names)))
+            }
+            _ => reasons.then(|| Gate::after_reasoning(splitter.clone())),
+        };
+        let syntax = form.calls.as_ref().map(|calls| &calls.syntax);
+        let starts_of_calls = match syntax {
+            Some(syntax) if has_schema => syntax.frames.iter().filter_map(start_unlike_json).collect(),
+            Some(_) => vec![String::new()],
+            None => Vec::new(),
+        };
+        let reader = syntax.map(|syntax| CallReader::new(syntax.clone(), signatures));
         let mut guide = Self {
-            matcher: compiler.compile(Form { schema, calls })?,
             compiler,
-            field: if schema.is_some() { "json_schema" } else { "tools" },
+            matcher,
+            fallback: form.can_be_lax().then(|| (Arc::new(form), Vec::new())),
+            field: if has_schema { "json_schema" } else { "tools" },
             is_strict,
-            gate: match &syntax {
-                Some(syntax) if !is_strict => Some(Gate::at_call(splitter.clone(), syntax)),
-                _ => reasons.then(|| Gate::after_reasoning(splitter.clone())),
-            },
+            gate,
             mask: SimpleVob::new(),
             free: Vec::new(),
             enforced: Vec::new(),
             characters: TextStream::new([""; 0]),
-            scanner: Scanner::new(start, random),
+            scanner: Scanner::new(reader, starts_of_calls, random),
         };
         if guide.is_enforcing() && !splitter.is_inside_tag() {
             guide.consume(&guide.compiler.spell(LEAD.as_bytes()))?;
         }
-        if guide.is_enforcing() && schema.is_some() {
+        if guide.is_enforcing() && has_schema {
             guide.start_answer_with(prefill)?;
         }
         Ok(Some(guide))
@@ -150,8 +182,7 @@ impl Guide {
     fn start_answer_with(&mut self, prefill: &str) -> Result<()> {
         let answer =
             prefill.split_once(ReasoningSplitter::END_OF_REASONING).map_or(prefill, |(_, rest)| rest);
-        if self.matcher.consume_tokens(&self.compiler.spell(answer.as_bytes())).is_err() || self.is_complete()
-        {
+        if self.consume(&self.compiler.spell(answer.as_bytes())).is_err() || self.is_complete() {
             let why = "the message to continue is not an unfinished answer under the schema";
             return Err(Error::invalid(why).about("continue_final_message"));
         }
@@ -166,6 +197,7 @@ impl Guide {
         Self {
             compiler: self.compiler.clone(),
             matcher: self.matcher.deep_clone(),
+            fallback: self.fallback.clone(),
             gate: self.gate.clone(),
             mask: SimpleVob::new(),
             free: Vec::new(),
@@ -197,7 +229,13 @@ impl Guide {
             ends.iter().filter(|_| self.is_strict).for_each(|&token| logits.ban(token));
             return Ok(());
         }
-        self.mask = self.matcher.compute_mask().map_err(|error| self.failure(error))?;
+        self.mask = match self.matcher.compute_mask() {
+            Ok(mask) => mask,
+            Err(error) => {
+                self.fall_back(error)?;
+                self.matcher.compute_mask().map_err(|error| self.failure(error))?
+            }
+        };
         if self.scanner.is_inside_json() {
             self.compiler.tags.iter().for_each(|&tag| self.mask.disallow_token(tag));
         }
@@ -215,8 +253,8 @@ impl Guide {
     /// False for a token that would pass the gate, and then break the grammar.
     pub fn admits(&mut self, bytes: &[u8]) -> bool {
         let Some(mut gate) = self.gate.clone() else { return true };
-        let Some(rest) = gate.push(bytes, &mut Vec::new()) else { return true };
-        let tokens = self.compiler.spell(&entry(&gate, rest));
+        let Some(text) = gate.push(bytes, &mut Vec::new()) else { return true };
+        let tokens = self.compiler.spell(&[LEAD.as_bytes(), &text].concat());
         // A matcher that has failed says so when it is given the token.
         self.matcher.validate_tokens(&tokens).ok().is_none_or(|valid| valid == tokens.len())
     }
@@ -231,8 +269,9 @@ impl Guide {
                 self.consume(&[token])?;
             }
             Some(gate) => {
-                if let Some(rest) = gate.push(bytes, &mut self.free) {
-                    (self.enforced, self.gate) = (entry(gate, rest), None);
+                if let Some(text) = gate.push(bytes, &mut self.free) {
+                    self.gate = None;
+                    self.enforced = [LEAD.as_bytes(), &text].concat();
                     self.consume(&self.compiler.spell(&self.enforced))?;
                 }
             }
@@ -251,16 +290,21 @@ impl Guide {
     }
 
     fn consume(&mut self, tokens: &[u32]) -> Result<()> {
-        self.matcher.consume_tokens(tokens).map_err(|error| self.failure(error))
+        if let Some((_, text)) = &mut self.fallback {
+            text.extend(tokens.iter().flat_map(|&token| self.compiler.bytes_of(token)));
+        }
+        self.matcher.consume_tokens(tokens).or_else(|error| self.fall_back(error))
+    }
+
+    /// Replaces a matcher that has given up with a laxer one, if a tool that is not strict may be the cause.
+    fn fall_back(&mut self, error: impl ToString) -> Result<()> {
+        let Some((form, text)) = self.fallback.take() else { return Err(self.failure(error)) };
+        self.matcher = self.compiler.compile_lax(&form).map_err(|error| self.failure(error))?.matcher;
+        self.consume(&self.compiler.spell(&text))
     }
 
     fn failure(&self, error: impl ToString) -> Error {
         Error::invalid(format!("the schema is too complex, or cannot be met: {}", cause(error)))
             .about(self.field)
     }
-}
-
-/// The start of the grammar's text, when a gate opens with `rest` of a token left over.
-fn entry(gate: &Gate, rest: &[u8]) -> Vec<u8> {
-    [LEAD.as_bytes(), gate.trigger.as_bytes(), rest].concat()
 }

@@ -28,6 +28,8 @@ pub(super) struct Reply {
     stop_tokens: Vec<u32>,
     /// The request's own stop strings, which are the first of the stream's.
     stop_strings: Vec<String>,
+    /// The control tokens that stand for their names, because a stop string has those in it.
+    named_controls: Vec<u32>,
     /// Decides whether a token's leading space is only SentencePiece's mark of a text's start.
     previous: Option<u32>,
     /// Until it is spent: the most tokens of reasoning, and those that then close it.
@@ -66,8 +68,6 @@ impl Reply {
             }
             _ => {
                 stop_strings.clone_from(&options.stops);
-                // A control token adds no text in which its name could be found.
-                stop_tokens.extend(stop_strings.iter().filter_map(|stop| tokenizer.control_id(stop)));
                 stop_tokens.extend(&options.stop_tokens);
             }
         }
@@ -81,6 +81,7 @@ impl Reply {
             splitter: if guide.is_some() { splitter.clone().trimming() } else { splitter.clone() },
             guide,
             stop_tokens,
+            named_controls: stop_strings.iter().flat_map(|stop| controls_in(language, stop)).collect(),
             stop_strings,
             previous: prompt.last().copied().filter(|_| !is_chat || !prefill.is_empty()),
             thinking_budget,
@@ -120,6 +121,7 @@ impl Reply {
             guide: self.guide.as_ref().map(|guide| Box::new(guide.branch(label))),
             stop_tokens: self.stop_tokens.clone(),
             stop_strings: self.stop_strings.clone(),
+            named_controls: self.named_controls.clone(),
             thinking_budget: self.thinking_budget.clone(),
             forced: self.forced.clone(),
             completion: self.completion.clone(),
@@ -173,8 +175,9 @@ impl Reply {
         let enforcer = guide.as_ref().filter(|guide| guide.is_enforcing());
         let was_free = enforcer.is_none();
         let mut ends = enforcer.map_or_else(|| self.stop_tokens.contains(&id), |guide| !guide.allows(id));
-        let is_tag = guide.as_ref().is_some_and(|guide| guide.is_tag(id));
-        let bytes = if ends { &[] } else { bytes_of(tokenizer, self.previous.replace(id), id, is_tag) };
+        let is_named =
+            self.named_controls.contains(&id) || guide.as_ref().is_some_and(|guide| guide.is_tag(id));
+        let bytes = if ends { &[] } else { bytes_of(tokenizer, self.previous.replace(id), id, is_named) };
         completion.tokens.push(id);
         completion.logprobs.extend(logprobs);
         emit(Event::Token(Token { id, bytes, logprobs: completion.logprobs.last() }));
@@ -187,10 +190,6 @@ impl Reply {
         if let Some(index) = stream.stopped_by() {
             completion.stop_string = self.stop_strings.get(index).cloned();
             ends = true;
-        } else if ends && was_free {
-            let name = tokenizer.control_name(id);
-            completion.stop_string =
-                self.stop_strings.iter().find(|stop| Some(stop.as_str()) == name).cloned();
         }
         if let Some(guide) = guide.as_mut().filter(|guide| guide.is_enforcing() && !ends) {
             if was_free {
@@ -217,11 +216,18 @@ impl Reply {
     }
 }
 
+/// The control tokens whose names are in `text`.
+fn controls_in(language: &Language, text: &str) -> Vec<u32> {
+    let mut tokens = language.encode_raw(text, false).unwrap_or_default();
+    tokens.retain(|&id| language.tokenizer.0.control_name(id).is_some_and(|name| text.contains(name)));
+    tokens
+}
+
 /// What a token adds to a reply. Some vocabularies make control tokens of the tags around reasoning and
 /// calls, which would otherwise have no text.
-fn bytes_of(tokenizer: &Tokenizer, previous: Option<u32>, id: u32, is_call_tag: bool) -> &[u8] {
+fn bytes_of(tokenizer: &Tokenizer, previous: Option<u32>, id: u32, is_named: bool) -> &[u8] {
     match tokenizer.control_name(id) {
-        Some(tag) if is_call_tag || matches!(tag, "<think>" | "</think>") => tag.as_bytes(),
+        Some(tag) if is_named || matches!(tag, "<think>" | "</think>") => tag.as_bytes(),
         _ => tokenizer.token_bytes_after(previous, id),
     }
 }

@@ -6,7 +6,10 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{SPACE, cause};
+use super::{
+    SPACE, cause,
+    keywords::{self, APPLICATORS},
+};
 use crate::{Error, Result};
 
 const MAX_BYTES: usize = 64 << 10;
@@ -14,12 +17,9 @@ const MAX_BYTES: usize = 64 << 10;
 const MAX_EXPANDED: u64 = 200_000;
 /// llguidance's work grows with the square of an object's properties and patterns, and with the cube of
 /// its properties if it must count them. Objects can be merged, so these limit the whole schema.
-const MAX_PROPERTIES: usize = 1000;
+pub const MAX_PROPERTIES: usize = 1000;
 const MAX_COUNTED_PROPERTIES: usize = 128;
 const MAX_PATTERN_PROPERTIES: usize = 64;
-
-/// The keywords at which llguidance divides a schema into parts that it reads separately.
-const APPLICATORS: [&str; 6] = ["const", "enum", "allOf", "anyOf", "oneOf", "$ref"];
 
 /// llguidance's formats allow the year 0, February 29 of any year, and a leap second in any minute.
 const REAL_DATE: &str = concat!(
@@ -33,26 +33,37 @@ const SMALLEST: f64 = 1e-30;
 /// llguidance holds bounds as floats and then as `i64`, so larger ones are rounded or overflow.
 const LARGEST: f64 = ((1u64 << 53) - 1) as f64;
 
-pub fn of_answer(text: &str) -> Result<Value> {
-    prepare(parse(text)?)
+/// A schema that llguidance enforces in full, if it takes it.
+pub struct Prepared {
+    pub schema: Value,
+    /// How many it has, with every `$ref` and choice expanded.
+    pub subschemas: u64,
 }
 
-/// Arguments are an object, with no others than the listed ones unless the schema allows for them.
-pub fn of_arguments(text: &str) -> Result<Value> {
+pub fn of_answer(text: &str) -> Result<Value> {
+    Ok(prepare(parse(text)?)?.schema)
+}
+
+/// The schema of a tool's arguments, not yet [prepared](prepare). They are an object, with no others than
+/// the listed ones unless the schema allows for them.
+pub fn of_arguments(text: &str, is_strict: bool) -> Result<Value> {
     let mut schema = parse(text)?;
-    if *schema.entry("type").or_insert(json!("object")) != "object" {
+    if schema.insert("type".into(), json!("object")).is_some_and(|own| own != "object") && is_strict {
         return Err(Error::invalid("their `type` must be \"object\""));
     }
     let mut widening =
         APPLICATORS.iter().chain(&["additionalProperties", "patternProperties", "minProperties"]);
-    let mut required =
-        schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    let lists_required = |listed: &Value| keywords::required(&schema).all(|name| listed.get(name).is_some());
     if !widening.any(|&keyword| schema.contains_key(keyword))
-        && schema.get("properties").is_some_and(|listed| required.all(|name| listed.get(name).is_some()))
+        && schema.get("properties").is_some_and(lists_required)
     {
         schema.insert("additionalProperties".into(), json!(false));
     }
-    prepare(schema)
+    if is_strict {
+        // Its parts are prepared one by one, but only here can a fault be given its place in the whole.
+        prepare(schema.clone())?;
+    }
+    Ok(schema.into())
 }
 
 fn parse(text: &str) -> Result<Map<String, Value>> {
@@ -67,7 +78,7 @@ fn parse(text: &str) -> Result<Map<String, Value>> {
     }
 }
 
-fn prepare(mut schema: Map<String, Value>) -> Result<Value> {
+pub fn prepare(mut schema: Map<String, Value>) -> Result<Prepared> {
     // Under an old draft, llguidance would pass over newer keywords in silence.
     let draft = schema.shift_remove("$schema");
     let is_old = draft
@@ -83,7 +94,7 @@ fn prepare(mut schema: Map<String, Value>) -> Result<Value> {
         wide_bounds: Vec::new(),
         totals: Totals::default(),
     };
-    survey.visit(String::new())?;
+    let size = survey.visit(String::new())?;
     survey.totals.check()?;
     let Survey { additions, wide_bounds, .. } = survey;
     for pointer in wide_bounds {
@@ -101,7 +112,18 @@ fn prepare(mut schema: Map<String, Value>) -> Result<Value> {
     // This replaces any options that came with the schema, which could turn checks off. With `\u`, an
     // additional property could spell the name of a listed one, and so escape that one's schema.
     root["x-guidance"] = json!({"whitespace_pattern": SPACE, "json_allowed_escapes": "nrbtf\\\""});
-    Ok(root)
+    Ok(Prepared { schema: root, subschemas: size.subschemas })
+}
+
+/// Lets a prepared schema of free text have `\u` escapes, which many models write in calls.
+pub fn with_unicode_escapes(mut schema: Value) -> Value {
+    let is_free =
+        |keyword: &String| ["type", "minLength", "maxLength", "x-guidance"].contains(&keyword.as_str());
+    if schema["type"] == "string" && schema.as_object().is_some_and(|schema| schema.keys().all(is_free)) {
+        schema["x-guidance"] =
+            json!({"whitespace_pattern": SPACE, "json_allow_general_unicode_escapes": true});
+    }
+    schema
 }
 
 /// How large a schema becomes as a list of alternatives.

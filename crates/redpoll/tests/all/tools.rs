@@ -1,5 +1,7 @@
 //! Calls to tools: enforced, streamed, kept out of the text, and remembered.
 
+mod agents;
+
 use std::{fs, ops::ControlFlow};
 
 use redpoll::{

@@ -1,5 +1,7 @@
 //! Conversations to prompts, and replies to reasoning and answers.
 
+mod calls;
+mod history;
 mod jinja;
 mod literal;
 mod probe;
@@ -11,14 +13,20 @@ mod variables;
 
 use std::{
     borrow::Cow,
+    hash::{BuildHasher, RandomState},
     sync::{Arc, OnceLock},
 };
 
+pub use calls::{
+    CallPiece, CallReader, CallSyntax, Frame, Mark, Pairs, Piece, Signature, TextMarks, ValueKind,
+    ValueReader,
+};
 use jinja::Jinja;
 pub use reasoning::{ReasoningSplitter, Split};
 pub use rwkv::RoleNames;
 use serde_json::{Map, Value};
-pub use tools::{CallSyntax, Repetition, Tool, ToolCall};
+use tools::ToolUse;
+pub use tools::{Tool, ToolCall};
 use variables::Demands;
 
 use crate::{EncodeOptions, Error, Result, Tokenizer};
@@ -160,15 +168,13 @@ pub struct ChatTemplate {
 #[derive(Debug)]
 enum Style {
     Rwkv(RoleNames),
-    Jinja(Box<Jinja>, Probed),
+    Jinja(Box<Jinja>, Box<Probed>),
 }
 
 /// What trial renderings show of a template, once it is first asked for.
 #[derive(Debug, Default)]
 struct Probed {
-    /// Its own way to write calls, if it has one.
-    call_syntax: OnceLock<Option<CallSyntax>>,
-    demands: OnceLock<Demands>,
+    tool_use: OnceLock<ToolUse>,
     has_system_turn: OnceLock<bool>,
 }
 
@@ -180,7 +186,7 @@ impl ChatTemplate {
 
     /// A model's own template, rendered as `transformers` renders it.
     pub fn jinja(source: &str) -> Result<Self> {
-        Ok(Self::new(Style::Jinja(Box::new(Jinja::new(source)?), Probed::default())))
+        Ok(Self::new(Style::Jinja(Box::new(Jinja::new(source)?), Box::default())))
     }
 
     fn new(style: Style) -> Self {
@@ -203,7 +209,7 @@ impl ChatTemplate {
 
     /// How the model is to write calls.
     pub fn call_syntax(&self) -> CallSyntax {
-        self.own_call_syntax().cloned().unwrap_or_else(CallSyntax::plain)
+        self.tool_use().syntax.clone()
     }
 
     fn has_system_turn(&self) -> bool {
@@ -215,12 +221,13 @@ impl ChatTemplate {
         }
     }
 
-    fn own_call_syntax(&self) -> Option<&CallSyntax> {
+    fn tool_use(&self) -> &ToolUse {
+        static RWKV: OnceLock<ToolUse> = OnceLock::new();
         match &*self.style {
-            Style::Rwkv(_) => None,
-            Style::Jinja(jinja, probed) => {
-                probed.call_syntax.get_or_init(|| probe::call_syntax(jinja)).as_ref()
-            }
+            Style::Rwkv(_) => RWKV.get_or_init(|| ToolUse::plain(CallSyntax::fenced())),
+            Style::Jinja(jinja, probed) => probed.tool_use.get_or_init(|| {
+                probe::tool_use(jinja).unwrap_or_else(|| ToolUse::plain(CallSyntax::generic()))
+            }),
         }
     }
 
@@ -267,25 +274,53 @@ impl ChatTemplate {
     }
 
     fn render(&self, tokenizer: &Tokenizer, messages: &[Message], reply: Option<Thinking>) -> Result<String> {
+        let involves_tools = !self.tools.is_empty() || messages.iter().any(Message::involves_tools);
+        let tool_use = involves_tools.then(|| self.tool_use());
         let mut messages = Cow::Borrowed(messages);
+        let jinja = match &*self.style {
+            Style::Jinja(jinja, _) => jinja,
+            Style::Rwkv(names) => {
+                if let Some(tool_use) = tool_use {
+                    messages = history::for_template(&messages, tool_use, history::calls_of_rwkv).into();
+                }
+                if !self.tools.is_empty() {
+                    history::add_to_system_turn(messages.to_mut(), &history::offer_to_rwkv(&self.tools));
+                }
+                return Ok(names.render(&messages, reply));
+            }
+        };
+
+        // The marks of a call can be control tokens, which a message's text never holds. So calls pass
+        // through the template as numbers between placeholders that no message can foresee.
+        let placeholder = format!("CALLS{:016x}", RandomState::new().hash_one(()));
+        let mut written = Vec::new();
         let mut tools = &*self.tools;
-        let has_calls = messages.iter().any(Message::involves_tools);
-        if (has_calls || !tools.is_empty()) && self.own_call_syntax().is_none() {
-            messages = tools::in_plain_form(&messages, tools).into();
-            tools = &[];
-        }
-        if messages.first().is_some_and(|first| first.role == Role::System) && !self.has_system_turn() {
-            messages = without_system_turn(&messages).into();
-        }
-        match &*self.style {
-            Style::Rwkv(names) => Ok(names.render(&messages, reply)),
-            Style::Jinja(jinja, probed) => {
-                let demands = has_calls.then(|| *probed.demands.get_or_init(|| probe::demands(jinja)));
-                let mut variables = Map::clone(&self.variables);
-                variables.extend(variables::of(&messages, tools, reply, demands.unwrap_or_default()));
-                jinja.render(tokenizer, variables)
+        if let Some(tool_use) = tool_use {
+            let write = |calls: &[ToolCall]| {
+                written.push(tool_use.syntax.write(calls, |text| literal::mark(tokenizer, text)));
+                format!("{placeholder}{}{placeholder}", written.len() - 1)
+            };
+            messages = history::for_template(&messages, tool_use, write).into();
+            if !tool_use.shows_tools && !tools.is_empty() {
+                history::add_to_system_turn(messages.to_mut(), &history::offer(tools));
+                tools = &[];
             }
         }
+        if messages.first().is_some_and(|first| first.role == Role::System) && !self.has_system_turn() {
+            messages = history::without_system_turn(&messages).into();
+        }
+        let mut variables = Map::clone(&self.variables);
+        let demands = tool_use.map_or_else(Demands::default, |tool_use| tool_use.demands);
+        variables.extend(variables::of(&messages, tools, reply, demands));
+        let rendered = jinja.render(tokenizer, variables)?;
+        if written.is_empty() {
+            return Ok(rendered);
+        }
+        let parts = rendered.split(&placeholder).enumerate().map(|(index, part)| {
+            let calls = part.parse().ok().and_then(|number: usize| written.get(number));
+            calls.filter(|_| index % 2 == 1).map_or(part, String::as_str)
+        });
+        Ok(parts.collect())
     }
 
     /// The text and the tokens of what [`render`](Self::render) wrote.
@@ -303,13 +338,4 @@ impl ChatTemplate {
             }
         }
     }
-}
-
-/// Puts the opening system text at the start of the user's first turn.
-fn without_system_turn(messages: &[Message]) -> Vec<Message> {
-    let system = messages.iter().take_while(|message| message.role == Role::System).count();
-    let joined = system + usize::from(messages.get(system).is_some_and(|next| next.role == Role::User));
-    let texts = messages[..joined].iter().map(|message| message.content.as_str());
-    let first = Message::user(texts.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n"));
-    [&[first], &messages[joined..]].concat()
 }

@@ -1,10 +1,10 @@
-//! Tools, calls to them, and the plain form that they take where a template has none of its own.
+//! Tools, calls to them, and what a template does with both.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use serde_json::{Value, json};
 
-use super::{Message, Role};
+use super::{CallSyntax, variables::Demands};
 
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +71,11 @@ impl ToolCall {
     }
 
     pub(super) fn to_json(&self) -> Value {
-        json!({"name": self.name, "arguments": parsed(&self.arguments)})
+        json!({"name": self.name, "arguments": self.parsed_arguments()})
+    }
+
+    pub(super) fn parsed_arguments(&self) -> Value {
+        parsed(&self.arguments)
     }
 }
 
@@ -84,83 +88,25 @@ fn parsed(text: &str) -> Value {
     serde_json::from_str(text).unwrap_or_else(|_| text.into())
 }
 
-/// How a model writes calls: each is `{"name": …, KEY: {…}}`, after `opener` and before `closer`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CallSyntax {
-    /// Such as `<tool_call>`. It may be empty.
-    pub opener: String,
-    /// Such as `</tool_call>`. It may be empty.
-    pub closer: String,
-    /// `arguments` or `parameters`, as a rule.
-    pub key: String,
-    /// How a second call follows the first.
-    pub repetition: Repetition,
+/// What a template does with tools. Whatever it leaves out is written into the text of its turns.
+#[derive(Debug)]
+pub struct ToolUse {
+    pub syntax: CallSyntax,
+    pub shows_tools: bool,
+    pub writes_calls: bool,
+    pub shows_results: bool,
+    pub demands: Demands,
 }
 
-/// How one turn holds several calls.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Repetition {
-    /// It cannot.
-    Never,
-    /// Each has its own opener and closer.
-    Whole,
-    /// They share one opener and closer, and have this between them.
-    Separated(String),
-}
-
-const FENCE: &str = "```";
-const INSTRUCTION: &str = r#"To use a tool, return only a JSON function call, {"name": ..., "arguments": {...}}, in a json code block."#;
-
-impl CallSyntax {
-    /// RWKV's: a fenced block of JSON.
-    pub(super) fn plain() -> Self {
-        let (opener, closer) = (format!("{FENCE}json"), FENCE.into());
-        Self { opener, closer, key: "arguments".into(), repetition: Repetition::Whole }
-    }
-
-    /// What shows that free text has become a call, without white space. A tag does, but a fence or
-    /// nothing at all needs the start of the object too.
-    pub fn trigger(&self) -> String {
-        let is_tag = !self.opener.is_empty() && !self.opener.starts_with(FENCE);
-        self.opener.split_whitespace().chain((!is_tag).then_some(r#"{"name""#)).collect()
-    }
-}
-
-/// The conversation in system, user and assistant turns alone, as RWKV was trained to read it.
-pub fn in_plain_form(messages: &[Message], tools: &[Tool]) -> Vec<Message> {
-    let CallSyntax { opener, closer, .. } = CallSyntax::plain();
-    let mut turns = Vec::<Message>::new();
-    for (index, message) in messages.iter().enumerate() {
-        if message.role == Role::Tool {
-            // Results share a turn, because some templates insist that the speakers alternate.
-            if index == 0 || messages[index - 1].role != Role::Tool {
-                turns.push(Message::user(""));
-            }
-            add_lines(&mut turns, &format!("Function output:\n{}", message.content));
-        } else {
-            turns.push(Message::new(message.role, &message.content).with_reasoning(&message.reasoning));
-            for call in &message.tool_calls {
-                add_lines(&mut turns, &format!("{opener}\n{}\n{closer}", call.to_json()));
-            }
+impl ToolUse {
+    /// That of a template that knows nothing of tools.
+    pub fn plain(syntax: CallSyntax) -> Self {
+        Self {
+            syntax,
+            shows_tools: false,
+            writes_calls: false,
+            shows_results: false,
+            demands: Demands::default(),
         }
-    }
-    if !tools.is_empty() {
-        let list: Value = tools.iter().map(Tool::to_json).collect();
-        let offer = format!("Tools:\n{list}\n{INSTRUCTION}");
-        match turns.first_mut() {
-            Some(first) if first.role == Role::System => add_lines(&mut turns[..1], &offer),
-            _ => turns.insert(0, Message::system(offer)),
-        }
-    }
-    turns
-}
-
-/// Adds to the last of `turns`.
-fn add_lines(turns: &mut [Message], lines: &str) {
-    if let Some(Message { content, .. }) = turns.last_mut() {
-        if !content.is_empty() {
-            content.push('\n');
-        }
-        content.push_str(lines);
     }
 }

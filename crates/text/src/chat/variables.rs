@@ -52,7 +52,9 @@ fn turns(messages: &[Message], demands: Demands) -> Value {
     for message in messages {
         let mut turn = json!({"role": message.role.as_str(), "content": message.content});
         if !message.reasoning.is_empty() {
+            // Templates differ in which they read.
             turn["reasoning_content"] = json!(message.reasoning);
+            turn["thinking"] = json!(message.reasoning);
         }
         if !message.tool_calls.is_empty() {
             turn["tool_calls"] = message.tool_calls.iter().map(describe).collect();
