@@ -1,79 +1,48 @@
-//! The element types of stored tensors.
+//! The element types of stored tensors. `types.rs` describes each one.
+
+mod coding;
+mod types;
 
 use std::{fmt, str::FromStr};
 
-/// How a tensor's values are stored. Quantized types cut each row into blocks of equal size.
-#[allow(non_camel_case_types, reason = "the names that model files and their users have")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum DType {
-    /// IEEE single precision.
-    F32,
-    /// IEEE half precision.
-    F16,
-    /// The upper 16 bits of an `f32`.
-    BF16,
-    /// 4-bit codes with a scale per 32 values.
-    Q4_0,
-    /// 4-bit codes with a scale and a minimum per 32 values.
-    Q4_1,
-    /// 5-bit codes with a scale per 32 values.
-    Q5_0,
-    /// 5-bit codes with a scale and a minimum per 32 values.
-    Q5_1,
-    /// 8-bit codes with a scale per 32 values.
-    Q8_0,
-    /// 4-bit codes with a 6-bit scale and minimum per 32 values, in blocks of 256.
-    Q4_K,
-    /// 5-bit codes with a 6-bit scale and minimum per 32 values, in blocks of 256.
-    Q5_K,
-    /// 6-bit codes with an 8-bit scale per 16 values, in blocks of 256.
-    Q6_K,
-    /// An `f32` scale, then 32 signed bytes: holds llama2.c's int8 weights without loss.
-    /// It is never a target of quantizing, so it has no name to parse.
-    Q8_F32,
+pub use self::{
+    coding::{Coding, Levels, NESTED_RUNS, Scales, Table},
+    types::{ALL_TYPES, DType},
+};
+use crate::blocks::Blocks;
+
+/// All that is known of one weight type.
+#[derive(Clone, Copy)]
+pub struct Descriptor {
+    block_len: usize,
+    block_bytes: usize,
+    /// llama.cpp's label for a GGUF file whose matrices mostly have this type.
+    pub file_type: Option<u32>,
+    /// `None` for the float types.
+    pub blocks: Option<Blocks>,
+}
+
+impl Descriptor {
+    /// The descriptor of `dtype`.
+    pub const fn of(dtype: DType) -> &'static Self {
+        &types::DESCRIPTORS[dtype as usize]
+    }
+}
+
+/// The type that a file calls `name`, even if it is not one of [`DType::NAMED`].
+pub fn stored_type(name: &str) -> Option<DType> {
+    ALL_TYPES.iter().copied().find(|dtype| dtype.to_string() == name)
 }
 
 impl DType {
-    /// The types that a user can ask for by name.
-    pub const NAMED: &[Self] = &[
-        Self::F32,
-        Self::F16,
-        Self::BF16,
-        Self::Q4_0,
-        Self::Q4_1,
-        Self::Q5_0,
-        Self::Q5_1,
-        Self::Q8_0,
-        Self::Q4_K,
-        Self::Q5_K,
-        Self::Q6_K,
-    ];
-
     /// Values in one block: 1 for the float types.
     pub const fn block_len(self) -> usize {
-        match self {
-            Self::F32 | Self::F16 | Self::BF16 => 1,
-            Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 | Self::Q8_0 | Self::Q8_F32 => 32,
-            Self::Q4_K | Self::Q5_K | Self::Q6_K => 256,
-        }
+        Descriptor::of(self).block_len
     }
 
     /// Bytes in one block.
     pub const fn block_bytes(self) -> usize {
-        match self {
-            Self::F32 => 4,
-            Self::F16 | Self::BF16 => 2,
-            Self::Q4_0 => 18,
-            Self::Q4_1 => 20,
-            Self::Q5_0 => 22,
-            Self::Q5_1 => 24,
-            Self::Q8_0 => 34,
-            Self::Q8_F32 => 36,
-            Self::Q4_K => 144,
-            Self::Q5_K => 176,
-            Self::Q6_K => 210,
-        }
+        Descriptor::of(self).block_bytes
     }
 
     /// Whether values are stored as integer codes with scales.
@@ -88,6 +57,18 @@ impl DType {
         }
         (len / self.block_len()).checked_mul(self.block_bytes())
     }
+
+    /// The memory that `stored` bytes of a file take on a CPU, if this type is widened while loading.
+    ///
+    /// The IQ1, IQ2 and IQ3 types are: their code books are looked up once, which changes no value.
+    /// Every other type stays within 4% of its size, and gives `None`.
+    pub fn widened_bytes(self, stored: u64) -> Option<u64> {
+        let coding = Descriptor::of(self).blocks?.coding;
+        let code_bytes = coding.bits * self.block_len() / 8;
+        let factor_bytes = size_of::<half::f16>() + coding.scales.groups() * NESTED_RUNS;
+        let blocks = stored / self.block_bytes() as u64;
+        (code_bytes > self.block_bytes()).then(|| blocks.saturating_mul((code_bytes + factor_bytes) as u64))
+    }
 }
 
 impl fmt::Display for DType {
@@ -98,18 +79,53 @@ impl fmt::Display for DType {
 
 /// A name that is not one of [`DType::NAMED`].
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("unknown weight type {0:?}: use one of {names:?}", names = DType::NAMED)]
-pub struct UnknownDType(String);
+pub struct UnknownDType {
+    name: String,
+    /// Whether it is the name of a type that is only read.
+    is_read: bool,
+}
+
+impl fmt::Display for UnknownDType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = &self.name;
+        if self.is_read {
+            write!(f, "files in {name:?} run, but Redpoll does not quantize to that type")?;
+        } else {
+            write!(f, "unknown weight type {name:?}")?;
+        }
+        write!(f, ": use one of {:?}", DType::NAMED)
+    }
+}
+
+/// Other programs' names for types. llama.cpp's are for mixtures, and stand for the type that they have most of.
+const OTHER_NAMES: [(&str, DType); 13] = [
+    ("FP32", DType::F32),
+    ("FP16", DType::F16),
+    ("Q4_K_S", DType::Q4_K),
+    ("Q4_K_M", DType::Q4_K),
+    ("Q5_K_S", DType::Q5_K),
+    ("Q5_K_M", DType::Q5_K),
+    ("Q2_K_S", DType::Q2_K),
+    ("Q3_K_S", DType::Q3_K),
+    ("Q3_K_M", DType::Q3_K),
+    ("Q3_K_L", DType::Q3_K),
+    ("IQ2_M", DType::IQ2_S),
+    ("IQ3_XS", DType::IQ3_S),
+    ("IQ3_M", DType::IQ3_S),
+];
 
 impl FromStr for DType {
     type Err = UnknownDType;
 
-    /// Letter case is ignored, and rwkv.cpp's `FP32` and `FP16` are understood.
+    /// Letter case is ignored. rwkv.cpp's `FP32` and `FP16` are understood, and so are llama.cpp's
+    /// `Q4_K_S`, `Q4_K_M`, `Q5_K_S` and `Q5_K_M`.
     fn from_str(name: &str) -> Result<Self, UnknownDType> {
         let upper = name.to_ascii_uppercase();
-        let wanted = upper.strip_prefix("FP").map_or_else(|| upper.clone(), |bits| format!("F{bits}"));
-        let found = Self::NAMED.iter().find(|dtype| dtype.to_string() == wanted);
-        found.copied().ok_or_else(|| UnknownDType(name.to_owned()))
+        let other = OTHER_NAMES.iter().find(|(other, _)| *other == upper).map(|&(_, dtype)| dtype);
+        match other.or_else(|| stored_type(&upper)) {
+            Some(dtype) if Self::NAMED.contains(&dtype) => Ok(dtype),
+            known => Err(UnknownDType { name: name.to_owned(), is_read: known.is_some() }),
+        }
     }
 }
 
@@ -121,8 +137,14 @@ mod tests {
     fn names_parse_in_any_case() {
         assert_eq!("q4_k".parse::<DType>().unwrap(), DType::Q4_K);
         assert_eq!("Fp16".parse::<DType>().unwrap(), DType::F16);
-        let message = "Q3_K".parse::<DType>().unwrap_err().to_string();
-        assert!(message.contains("\"Q3_K\"") && message.contains("Q8_0"), "{message}");
+        assert_eq!("q4_k_m".parse::<DType>().unwrap(), DType::Q4_K);
+        assert_eq!("Q5_K_S".parse::<DType>().unwrap(), DType::Q5_K);
+        for (name, cause) in
+            [("Q3_K", "does not quantize"), ("iq2_m", "does not quantize"), ("Q7", "unknown")]
+        {
+            let message = name.parse::<DType>().unwrap_err().to_string();
+            assert!([name, cause, "Q8_0"].iter().all(|part| message.contains(part)), "{message}");
+        }
     }
 
     #[test]

@@ -6,7 +6,9 @@ pub mod blocks;
 mod dtype;
 pub mod quantize;
 
-pub use dtype::{DType, UnknownDType};
+pub use dtype::{
+    ALL_TYPES, Coding, DType, Descriptor, Levels, NESTED_RUNS, Scales, Table, UnknownDType, stored_type,
+};
 
 /// Empties `list` and returns its allocation for elements of the same size and alignment.
 ///

@@ -1,15 +1,13 @@
-//! Writes the stored form of every weight type: the inverse of [`crate::blocks`].
+//! Chooses the codes and factors that stand for some values.
 
 mod extremes;
 mod grid;
-mod layout;
 mod search;
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-pub use self::layout::write_run;
-use crate::DType;
-use crate::blocks::RUN;
+use crate::blocks::{Blocks, RUN};
+use crate::{Coding, DType, Scales};
 
 /// Values that are searched together: one block of a K type, or eight of any other.
 const TILE: usize = 256;
@@ -31,8 +29,9 @@ pub enum Rounding {
 /// with a value that is not finite, or too large for an `f16` scale, gets unspecified bytes.
 ///
 /// # Panics
-/// If `bytes` is not the size of `values.len()` values.
+/// If `bytes` is not the size of `values.len()` values, or if `dtype` is only read.
 pub fn quantize(dtype: DType, rounding: Rounding, values: &[f32], bytes: &mut [u8]) {
+    assert!(DType::NAMED.contains(&dtype) || dtype == DType::Q8_F32, "{dtype} has no quantizer");
     assert_eq!(dtype.bytes_for(values.len()), Some(bytes.len()), "{} values of {dtype}", values.len());
     match dtype {
         DType::F32 => narrow(values, bytes, f32::to_le_bytes),
@@ -63,16 +62,19 @@ fn narrow<T: Copy, const N: usize>(values: &[T], bytes: &mut [u8], write: impl F
 fn quantize_tile(dtype: DType, rounding: Rounding, values: &[f32], bytes: &mut [u8]) {
     let mut tile = [0.0; TILE];
     tile[..values.len()].copy_from_slice(values);
-    let codes = Codes::of(dtype);
-    let runs = match (dtype, rounding) {
-        (DType::Q4_K | DType::Q5_K, _) => search::nested_affine(&tile, codes),
-        (DType::Q6_K, _) => search::nested_symmetric(&tile, codes),
-        (_, Rounding::Extremes) => std::array::from_fn(|i| extremes::run(dtype, &tile.as_chunks().0[i])),
-        (_, Rounding::LeastError) => search::plain(&tile, dtype),
+    let blocks = Blocks::of(dtype);
+    let codes = Codes::of(blocks.coding);
+    let runs = match (blocks.coding.scales, rounding) {
+        (Scales::Nested, _) => search::nested_affine(&tile, codes),
+        (Scales::NestedHalves, _) => search::nested_symmetric(&tile, codes),
+        (_, Rounding::Extremes) => {
+            std::array::from_fn(|i| extremes::run(blocks.coding, &tile.as_chunks().0[i]))
+        }
+        (_, Rounding::LeastError) => search::plain(&tile, blocks.coding),
     };
     bytes.fill(0);
     for (index, run) in runs[..values.len() / RUN].iter().enumerate() {
-        write_run(dtype, run, bytes, index);
+        blocks.write(run, bytes, index);
     }
 }
 
@@ -84,18 +86,11 @@ struct Codes {
 }
 
 impl Codes {
-    fn of(dtype: DType) -> Self {
-        let (lowest, highest) = match dtype {
-            DType::Q4_0 => (-8.0, 7.0),
-            DType::Q5_0 => (-16.0, 15.0),
-            DType::Q6_K => (-32.0, 31.0),
-            DType::Q4_1 | DType::Q4_K => (0.0, 15.0),
-            DType::Q5_1 | DType::Q5_K => (0.0, 31.0),
-            // Not −128: ggml's x86 kernels take absolute values and flip signs within a byte.
-            DType::Q8_0 | DType::Q8_F32 => (-127.0, 127.0),
-            DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} has no codes"),
-        };
-        Self { lowest, highest }
+    fn of(coding: Coding) -> Self {
+        let zero = f32::from(coding.zero());
+        // Not −128: ggml's x86 kernels take absolute values and flip signs within a byte.
+        let lowest = larger(0.0 - zero, -127.0);
+        Self { lowest, highest: ((1 << coding.bits) - 1) as f32 - zero }
     }
 
     fn has_minimum(self) -> bool {

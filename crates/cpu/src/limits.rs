@@ -37,7 +37,7 @@ impl Limits {
         let (isa, tasks) = (cpu.isa, 16 * cpu.pool.threads());
         let operations = (tasks * ROUNDS * CHAINS * LANES) as f64;
         let int_rate =
-            best_rate(4.0 * operations, || cpu.pool.run(tasks, |_| dispatch!(isa, |s| int_chains(s))));
+            best_rate(4.0 * operations, || cpu.pool.run(tasks, |_| dispatch_dot!(isa, |s| int_chains(s))));
         let float_rate =
             best_rate(operations, || cpu.pool.run(tasks, |_| dispatch!(isa, |s| float_chains(s))));
         Ok(Self { bandwidth: small_pages.max(huge_pages), int_rate, float_rate })

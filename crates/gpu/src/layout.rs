@@ -13,11 +13,12 @@
 //! | 4 more for 8 bits | Code `j + 16` |
 //! | Factors | A word for each row, in the form of [`Scales`] |
 //!
-//! Nothing is rounded, and no type takes over 3% more than in its file.
+//! Nothing is rounded. Codes of two or three bits take four, and codes that are looked up in a table
+//! become their 8-bit levels. No other type takes over 3% more than in its file.
 
 use redpoll_core::{
-    DType,
-    blocks::{RUN, Run, Scale, read_run},
+    Coding, DType, Levels, NESTED_RUNS,
+    blocks::{Blocks, RUN, Run, Scale},
 };
 
 use crate::QUAD;
@@ -26,8 +27,6 @@ use crate::QUAD;
 pub(crate) const BAND: usize = 4;
 /// Columns in a step of floats.
 pub(crate) const FLOAT_STEP: usize = 8;
-/// Runs that share the outer scales of a K type.
-const OUTER_RUNS: usize = 8;
 
 /// What a word of the factors holds. The numbers are those in `codes.wgsl`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,47 +38,57 @@ pub(crate) enum Scales {
     /// An `f32` scale.
     Single,
     /// For each of two steps, an `i8` factor of the scale, and one of the minimum or of the second
-    /// half's scale. A last plane has the `f16` scale and minimum of each [`OUTER_RUNS`] steps.
+    /// half's scale. A last plane has the `f16` scale and minimum of each [`NESTED_RUNS`] steps.
     Nested,
+    /// The same, but a step's two bytes are for its halves. Each has the factor of the scale in its low
+    /// nibble, and the negated factor of the minimum in its high one.
+    NestedNibbles,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Layout {
     /// `format` is the number in `floats.wgsl`.
     Floats { format: u32, bytes: usize },
-    /// 8-bit codes are signed. Narrower ones are not, and `zero` is the one that stands for zero.
-    Codes { bits: usize, zero: u8, scales: Scales },
+    /// Codes of 8 `bits` are signed levels. Narrower ones are the codes of `coding`.
+    Codes { bits: usize, scales: Scales, coding: Coding },
 }
 
 impl Layout {
-    #[inline(always)]
     pub fn of(dtype: DType) -> Self {
         let floats = |format| Self::Floats { format, bytes: dtype.block_bytes() };
-        let codes = |bits, zero, scales| Self::Codes { bits, zero, scales };
         match dtype {
             DType::F32 => floats(0),
             DType::F16 => floats(1),
             DType::BF16 => floats(2),
-            DType::Q4_0 => codes(4, 8, Scales::Half),
-            DType::Q4_1 => codes(4, 0, Scales::HalfAndMin),
-            DType::Q5_0 => codes(5, 16, Scales::Half),
-            DType::Q5_1 => codes(5, 0, Scales::HalfAndMin),
-            DType::Q8_0 => codes(8, 0, Scales::Half),
-            DType::Q8_F32 => codes(8, 0, Scales::Single),
-            DType::Q4_K => codes(4, 0, Scales::Nested),
-            DType::Q5_K => codes(5, 0, Scales::Nested),
-            DType::Q6_K => codes(6, 32, Scales::Nested),
-            _ => unreachable!("{dtype} has no layout on the GPU"),
+            _ => Self::codes(Blocks::of(dtype).coding),
         }
+    }
+
+    fn codes(coding: Coding) -> Self {
+        let scales = match (coding.scales, coding.has_minimum()) {
+            (redpoll_core::Scales::Half, false) => Scales::Half,
+            (redpoll_core::Scales::Half, true) => Scales::HalfAndMin,
+            (redpoll_core::Scales::Single, _) => Scales::Single,
+            (redpoll_core::Scales::NestedHalves, true) => Scales::NestedNibbles,
+            (redpoll_core::Scales::Nested | redpoll_core::Scales::NestedHalves, _) => Scales::Nested,
+        };
+        let bits = if matches!(coding.levels, Levels::Table(_)) { 8 } else { coding.bits.max(4) };
+        Self::Codes { bits, scales, coding }
     }
 
     /// Its description in WGSL.
     pub fn constants(self) -> String {
         match self {
             Self::Floats { format, .. } => format!("const FORMAT = {format}u;"),
-            Self::Codes { bits, zero, scales } => {
-                format!("const BITS = {bits}u;\nconst ZERO = {zero}f;\nconst SCALES = {}u;", scales as u32)
-            }
+            Self::Codes { bits, scales, coding } => [
+                format!("const BITS = {bits}u;"),
+                format!("const ZERO = {}f;", if bits == 8 { 0 } else { coding.zero() }),
+                format!("const SCALES = {}u;", scales as u32),
+                format!("const GROUPS = {}u;", coding.scales.groups()),
+                format!("const UNIT = {}f;", coding.unit()),
+                format!("const HAS_MINIMUM = {};", coding.has_minimum()),
+            ]
+            .join("\n"),
         }
     }
 
@@ -95,7 +104,7 @@ impl Layout {
                 let factors = match scales {
                     Scales::Half => steps.div_ceil(2),
                     Scales::HalfAndMin | Scales::Single => steps,
-                    Scales::Nested => steps / 2 + steps / OUTER_RUNS,
+                    Scales::Nested | Scales::NestedNibbles => steps / 2 + steps / NESTED_RUNS,
                 };
                 (bits * steps + factors) * QUAD
             }
@@ -110,22 +119,9 @@ impl Layout {
 
 /// Arranges the stored `rows` as `bands`, which start as zeros.
 pub(crate) fn repack(dtype: DType, columns: usize, rows: &[u8], bands: &mut [[u32; 4]]) {
-    // With the type a constant, each loop loses its branches.
-    macro_rules! specialized {
-        ($($name:ident),*) => {
-            match dtype {
-                $(DType::$name => repack_as(DType::$name, columns, rows, bands),)*
-                _ => repack_as(dtype, columns, rows, bands),
-            }
-        };
-    }
-    specialized!(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K)
-}
-
-#[inline(always)]
-fn repack_as(dtype: DType, columns: usize, rows: &[u8], bands: &mut [[u32; 4]]) {
     let layout = Layout::of(dtype);
-    let (row_bytes, steps) = (columns / dtype.block_len() * dtype.block_bytes(), layout.steps(columns));
+    let row_bytes = columns / dtype.block_len() * dtype.block_bytes();
+    let steps = layout.steps(columns);
     for (rows, band) in rows.chunks(BAND * row_bytes).zip(bands.chunks_mut(layout.band_bytes(columns) / QUAD))
     {
         for (row, stored) in rows.chunks(row_bytes).enumerate() {
@@ -134,12 +130,15 @@ fn repack_as(dtype: DType, columns: usize, rows: &[u8], bands: &mut [[u32; 4]]) 
                     let padded = &mut bytemuck::cast_slice_mut(band)[row * steps * FLOAT_STEP * bytes..];
                     padded[..row_bytes].copy_from_slice(stored);
                 }
-                Layout::Codes { bits, scales, .. } => {
+                Layout::Codes { bits, scales, coding } => {
+                    let blocks = Blocks::of(dtype);
                     let (codes, factors) = band.split_at_mut(bits * steps);
                     for step in 0..steps {
-                        let run = read_run(dtype, stored, step);
-                        pack_codes(&run, bits, row, &mut codes[step..], steps);
-                        pack_factors(&run, (bits, scales), row, factors, (step, steps));
+                        let run = blocks.read(stored, step);
+                        let bytes =
+                            if bits == 8 { bytemuck::cast(coding.levels_of(run.codes)) } else { run.codes };
+                        pack_codes(bytes, bits, row, &mut codes[step..], steps);
+                        pack_factors(&run, (coding, scales), row, factors, (step, steps));
                     }
                 }
             }
@@ -149,12 +148,12 @@ fn repack_as(dtype: DType, columns: usize, rows: &[u8], bands: &mut [[u32; 4]]) 
 
 /// `planes` starts at the run's quad of the first plane.
 #[inline(always)]
-fn pack_codes(run: &Run, bits: usize, row: usize, planes: &mut [[u32; 4]], steps: usize) {
+fn pack_codes(codes: [u8; RUN], bits: usize, row: usize, planes: &mut [[u32; 4]], steps: usize) {
     const EACH_BYTE: u32 = 0x0101_0101;
-    let [first, second]: [[u32; 4]; 2] = bytemuck::cast(run.codes);
+    let [first, second]: [[u32; 4]; 2] = bytemuck::cast(codes);
     if bits == 8 {
-        planes[row * steps] = first.map(|word| word ^ (128 * EACH_BYTE));
-        planes[(BAND + row) * steps] = second.map(|word| word ^ (128 * EACH_BYTE));
+        planes[row * steps] = first;
+        planes[(BAND + row) * steps] = second;
         return;
     }
     let low = |i: usize| (first[i] & (15 * EACH_BYTE)) | ((second[i] & (15 * EACH_BYTE)) << 4);
@@ -174,7 +173,7 @@ fn pack_codes(run: &Run, bits: usize, row: usize, planes: &mut [[u32; 4]], steps
 #[inline(always)]
 fn pack_factors(
     run: &Run,
-    (bits, scales): (usize, Scales),
+    (coding, scales): (Coding, Scales),
     row: usize,
     factors: &mut [[u32; 4]],
     (step, steps): (usize, usize),
@@ -187,11 +186,16 @@ fn pack_factors(
     match scales {
         Scales::HalfAndMin | Scales::Single => factors[step][row] = word,
         Scales::Half => factors[step / 2][row] |= word << (step % 2 * 16),
-        Scales::Nested => {
-            let other = if bits == 6 { run.sub_scales[1] } else { run.sub_min };
-            let pair = u16::from_le_bytes([run.sub_scales[0] as u8, other as u8]);
-            factors[step / 2][row] |= u32::from(pair) << (step % 2 * 16);
-            factors[steps / 2 + step / OUTER_RUNS][row] = word;
+        Scales::Nested | Scales::NestedNibbles => {
+            let pair = if scales == Scales::NestedNibbles {
+                [0, 1].map(|half| run.sub_scales[half] | (-run.sub_mins[half] << 4))
+            } else if coding.has_minimum() {
+                [run.sub_scales[0], run.sub_mins[0]]
+            } else {
+                run.sub_scales
+            };
+            factors[step / 2][row] |= u32::from(u16::from_le_bytes(bytemuck::cast(pair))) << (step % 2 * 16);
+            factors[steps / 2 + step / NESTED_RUNS][row] = word;
         }
     }
 }

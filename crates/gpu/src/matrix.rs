@@ -9,7 +9,7 @@ use crate::{
     kernel::Access,
     layout::{BAND, Layout, repack},
     storage::Storage,
-    transfer::{CHUNK, Place},
+    transfer::Place,
 };
 
 /// With more, the tiled product's loops could pass [`crate::kernel::MOST_ITERATIONS`].
@@ -18,6 +18,9 @@ const MOST_COLUMNS: usize = 131_072;
 /// Slabs double up to the first size, and are then an eighth of what came before, up to the second.
 /// That bounds the unused end of the last one.
 const SLAB_SIZES: [usize; 2] = [32 << 20, 256 << 20];
+
+/// The most that is repacked at a time.
+const REPACK_BYTES: usize = 16 << 20;
 
 /// Less than this is not worth another thread.
 const THREAD_BYTES: usize = 512 << 10;
@@ -77,7 +80,7 @@ impl Slabs {
         let (band_bytes, mut pieces, mut next) = (layout.band_bytes(columns), Vec::new(), 0);
         while next < bands {
             let piece = self.place(device, next..bands, band_bytes)?;
-            let chunk_bands = (CHUNK / band_bytes).max(1);
+            let chunk_bands = (REPACK_BYTES / band_bytes).max(1);
             for first in piece.bands.clone().step_by(chunk_bands) {
                 let end_row = rows.min(piece.bands.end.min(first + chunk_bands) * BAND);
                 let stored = &bytes[first * BAND * row_bytes..end_row * row_bytes];

@@ -12,8 +12,13 @@ use wgpu::{BufferUsages, MapMode};
 
 use crate::{Device, Result, fork, kernel::Access, lock, storage::Storage};
 
-/// The most bytes that one submission of a transfer moves.
-pub(crate) const CHUNK: usize = 16 << 20;
+/// The most bytes that one download or one copy within the device moves.
+const CHUNK: usize = 16 << 20;
+/// The most bytes that one upload moves. On a card, wgpu puts every buffer that the host writes in the
+/// window of the card's memory that the host can reach. Without a resizable BAR that window is 256 MiB
+/// for all programs, and wgpu refuses a buffer when it is nearly full. Two of these fit in the allocator's
+/// smallest block.
+const UPLOAD_CHUNK: usize = 1 << 20;
 
 /// A byte of a storage. Offsets and lengths of copies are multiples of 4.
 #[derive(Clone, Copy)]
@@ -110,12 +115,13 @@ struct Piece {
     staged: usize,
 }
 
-/// Cuts parts of these lengths into batches of at most [`CHUNK`] bytes.
-fn batches(lengths: impl Iterator<Item = usize>) -> Vec<Vec<Piece>> {
-    let (mut batches, mut staged) = (Vec::<Vec<Piece>>::new(), CHUNK);
+/// Cuts parts of these lengths into batches of at most `most` bytes.
+fn batches(lengths: impl Iterator<Item = usize>, most: usize) -> Vec<Vec<Piece>> {
+    let mut batches = Vec::<Vec<Piece>>::new();
+    let mut staged = most;
     for (part, len) in lengths.enumerate() {
-        for bytes in (0..len).step_by(CHUNK).map(|start| start..len.min(start + CHUNK)) {
-            if staged + bytes.len() > CHUNK {
+        for bytes in (0..len).step_by(most).map(|start| start..len.min(start + most)) {
+            if staged + bytes.len() > most {
                 batches.push(Vec::new());
                 staged = 0;
             }
@@ -145,7 +151,7 @@ impl Device {
     /// Whatever is submitted later sees the bytes.
     pub(crate) fn upload(&self, parts: &[(Place<'_>, &[u8])]) -> Result<()> {
         self.check()?;
-        for batch in batches(parts.iter().map(|(_, bytes)| bytes.len())) {
+        for batch in batches(parts.iter().map(|(_, bytes)| bytes.len()), UPLOAD_CHUNK) {
             let uploads = &mut lock(&self.0.transfers).uploads;
             uploads.swap(0, 1);
             let sources = batch.iter().map(|piece| &parts[piece.part].1[piece.bytes.clone()]);
@@ -167,7 +173,7 @@ impl Device {
 
     pub(crate) fn download(&self, parts: &mut [(Place<'_>, &mut [u8])]) -> Result<()> {
         self.check()?;
-        for batch in batches(parts.iter().map(|(_, bytes)| bytes.len())) {
+        for batch in batches(parts.iter().map(|(_, bytes)| bytes.len()), CHUNK) {
             let download = &mut lock(&self.0.transfers).download;
             let staging =
                 download.fit(self, MapMode::Read, batch.iter().map(|piece| piece.bytes.len()).sum())?;

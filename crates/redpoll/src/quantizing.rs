@@ -3,6 +3,10 @@
 use redpoll_core::{DType, quantize::Rounding};
 use redpoll_formats::{Tensor, Tensors};
 
+/// How the names end of small matrices that keep their type whatever is asked for: those that are read
+/// as vectors, and routers, where rounding would change which experts run.
+const KEPT: [&str; 6] = [".x_rwkvag", ".taps", ".router", ".shared_router", "position_emb", "type_emb"];
+
 /// What a matrix does, as far as its precision is concerned.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -18,7 +22,7 @@ enum Role {
 impl Role {
     fn of(name: &str, tensor: &Tensor, tied: bool) -> Option<Self> {
         match name {
-            _ if tensor.shape().len() != 2 || name.ends_with(".x_rwkvag") => None,
+            _ if tensor.shape().len() != 2 || KEPT.iter().any(|end| name.ends_with(end)) => None,
             "head.weight" | "lm_head.weight" => Some(Self::Head),
             "model.embed_tokens.weight" if tied => Some(Self::Head),
             _ if name.ends_with("emb.weight") || name == "model.embed_tokens.weight" => Some(Self::Embedding),
@@ -54,6 +58,12 @@ fn bits(dtype: DType) -> usize {
 /// Replaces a checkpoint's matrices by ones that become `wanted`, or the type that suits their
 /// role, when they are read.
 pub(crate) fn quantize_tensors(tensors: &mut Tensors, wanted: DType) -> crate::Result<()> {
+    if !DType::NAMED.contains(&wanted) && wanted != DType::Q8_F32 {
+        let names = DType::NAMED;
+        return Err(crate::Error::invalid(format!(
+            "Redpoll does not quantize to {wanted}: use one of {names:?}"
+        )));
+    }
     let tied = !tensors.contains_key("lm_head.weight");
     for (name, tensor) in tensors {
         let dtype = Role::of(name, tensor, tied).and_then(|role| role.dtype(wanted, tensor.shape()[1]));

@@ -3,16 +3,16 @@
 use half::f16;
 
 use super::{Codes, larger, low_byte, reciprocal, round, smaller};
-use crate::DType;
 use crate::blocks::{RUN, Run, Scale};
+use crate::{Coding, Scales};
 
 /// One block of a type that has 32 values a block. Codes come from the scale before its rounding.
-pub(super) fn run(dtype: DType, values: &[f32; RUN]) -> Run {
-    let range = Codes::of(dtype);
+pub(super) fn run(coding: Coding, values: &[f32; RUN]) -> Run {
+    let range = Codes::of(coding);
     let zero = f32::from(range.zero());
     let (least, most) = (reduce(values, smaller), reduce(values, larger));
     let magnitude = larger(least.abs(), most.abs());
-    let eight_bits = matches!(dtype, DType::Q8_0 | DType::Q8_F32);
+    let eight_bits = coding.bits == 8;
     let (scale, min) = if eight_bits {
         (magnitude / range.highest, 0.0)
     } else if range.has_minimum() {
@@ -31,11 +31,13 @@ pub(super) fn run(dtype: DType, values: &[f32; RUN]) -> Run {
     };
     Run {
         codes,
-        zero: range.zero(),
-        scale: if dtype == DType::Q8_F32 { Scale::Single(scale) } else { Scale::Half(f16::from_f32(scale)) },
-        sub_scales: [1; 2],
+        scale: if coding.scales == Scales::Single {
+            Scale::Single(scale)
+        } else {
+            Scale::Half(f16::from_f32(scale))
+        },
         min: f16::from_f32(min),
-        sub_min: 1,
+        ..Run::ZERO
     }
 }
 

@@ -11,8 +11,8 @@ use half::f16;
 
 use super::grid::{Grid, Groups, LANES, Lanes};
 use super::{Codes, TILE, larger, reciprocal, smaller};
-use crate::DType;
 use crate::blocks::{RUN, Run, Scale};
+use crate::{Coding, Scales};
 
 const ZEROS: Lanes = [0.0; LANES];
 
@@ -24,10 +24,10 @@ const SCALES: usize = 12;
 const OVERHANGS: [f32; 4] = [-0.45, -0.1, 0.25, 0.6];
 
 /// The blocks of a type with one scale, and perhaps one minimum, for 32 values.
-pub(super) fn plain(tile: &[f32; TILE], dtype: DType) -> [Run; LANES] {
-    let codes = Codes::of(dtype);
+pub(super) fn plain(tile: &[f32; TILE], coding: Coding) -> [Run; LANES] {
+    let codes = Codes::of(coding);
     let groups = Groups::<RUN>::new(tile, 0, codes);
-    let single = dtype == DType::Q8_F32;
+    let single = coding.scales == Scales::Single;
     let stored = |lanes: Lanes| if single { lanes } else { lanes.map(to_half) };
     // The grid that spans the extremes competes too, so that no block loses by the search.
     let (mut best, found) = if codes.has_minimum() {
@@ -40,11 +40,9 @@ pub(super) fn plain(tile: &[f32; TILE], dtype: DType) -> [Run; LANES] {
     let encoded = groups.encode(&best);
     from_fn(|g| Run {
         codes: encoded[g],
-        zero: codes.zero(),
         scale: if single { Scale::Single(best.scale[g]) } else { Scale::Half(f16::from_f32(best.scale[g])) },
-        sub_scales: [1; 2],
         min: f16::from_f32(best.offset[g]),
-        sub_min: 1,
+        ..Run::ZERO
     })
 }
 
@@ -69,11 +67,10 @@ pub(super) fn nested_affine(tile: &[f32; TILE], codes: Codes) -> [Run; LANES] {
     let encoded = groups.encode(&best);
     from_fn(|g| Run {
         codes: encoded[g],
-        zero: 0,
         scale: Scale::Half(f16::from_f32(scale_unit)),
         sub_scales: [factor(best.scale[g], scale_unit, FACTORS); 2],
         min: f16::from_f32(-offset_unit),
-        sub_min: -factor(best.offset[g], offset_unit, FACTORS),
+        sub_mins: [-factor(best.offset[g], offset_unit, FACTORS); 2],
     })
 }
 
@@ -96,11 +93,9 @@ pub(super) fn nested_symmetric(tile: &[f32; TILE], codes: Codes) -> [Run; LANES]
     let encoded: [_; 2] = from_fn(|half| halves[half].encode(&best[half]));
     from_fn(|g| Run {
         codes: from_fn(|i| encoded[i / HALF][g][i % HALF]),
-        zero: codes.zero(),
         scale: Scale::Half(f16::from_f32(scale_unit)),
         sub_scales: from_fn(|half| factor(best[half].scale[g], scale_unit, FACTORS)),
-        min: f16::ZERO,
-        sub_min: 1,
+        ..Run::ZERO
     })
 }
 

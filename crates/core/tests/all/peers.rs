@@ -1,8 +1,8 @@
 //! Results recorded from other implementations, for inputs that these tests generate again.
 
-use redpoll_core::DType;
 use redpoll_core::blocks::dequantize;
 use redpoll_core::quantize::Rounding;
+use redpoll_core::{ALL_TYPES, DType};
 
 use crate::{squared_error, stored};
 
@@ -44,6 +44,41 @@ fn blocks_read_as_in_the_gguf_python_package() {
         assert_eq!([values[5], values[250]], samples, "{dtype}");
         // Adding zero clears the sign of a zero.
         assert_eq!(fnv(values.iter().flat_map(|value| (value + 0.0).to_le_bytes())), hash, "{dtype}");
+    }
+}
+
+/// Each hash is of what version 0.19.0's `gguf.dequantize` makes of the same bytes. There are enough
+/// blocks to draw each entry of the largest code book 16 times, on average.
+#[test]
+fn every_type_and_code_book_reads_as_in_the_gguf_python_package() {
+    let recorded = [
+        (DType::Q4_0, 0xcebae751),
+        (DType::Q4_1, 0xff5c2ba3),
+        (DType::Q5_0, 0xeaef3194),
+        (DType::Q5_1, 0x13b6998b),
+        (DType::Q8_0, 0xfebb0fb9),
+        (DType::Q4_K, 0x525dd722),
+        (DType::Q5_K, 0x9143a4cb),
+        (DType::Q6_K, 0xa24a2b78),
+        (DType::Q2_K, 0x4c7d5167),
+        (DType::Q3_K, 0x5af26f26),
+        (DType::IQ4_NL, 0x34c9cbee),
+        (DType::IQ4_XS, 0xabe684a5),
+        (DType::IQ3_S, 0x0c3f06d4),
+        (DType::IQ3_XXS, 0xfcca30e8),
+        (DType::IQ2_S, 0x2926d64b),
+        (DType::IQ2_XS, 0x30cc6e54),
+        (DType::IQ2_XXS, 0xde097828),
+        (DType::IQ1_M, 0x3fce1c1b),
+        (DType::IQ1_S, 0xfd5970bf),
+    ];
+    for &dtype in ALL_TYPES.iter().filter(|&&dtype| dtype.is_quantized() && dtype != DType::Q8_F32) {
+        let mut values = vec![0.0; 1024 * 256];
+        dequantize(dtype, &noise(dtype.bytes_for(values.len()).unwrap()), &mut values);
+        // A random scale may not be finite, and a NaN's bits differ between CPUs.
+        let comparable = values.iter().map(|value| if value.is_finite() { value + 0.0 } else { 0.0 });
+        let hash = fnv(comparable.flat_map(f32::to_le_bytes));
+        assert!(recorded.contains(&(dtype, hash)), "{dtype} gives {hash:#010x}");
     }
 }
 

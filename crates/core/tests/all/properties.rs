@@ -1,8 +1,9 @@
 //! What holds for any values.
 
 use proptest::prelude::*;
-use redpoll_core::DType;
+use redpoll_core::blocks::{Blocks, RUN, dequantize, multiply};
 use redpoll_core::quantize::Rounding;
+use redpoll_core::{ALL_TYPES, DType};
 
 use crate::{squared_error, stored};
 
@@ -36,6 +37,34 @@ proptest! {
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
+
+    #[test]
+    fn the_fields_of_a_type_cover_each_bit_once(bytes in prop::collection::vec(any::<u8>(), 256)) {
+        for &dtype in ALL_TYPES.iter().filter(|dtype| dtype.is_quantized()) {
+            let (blocks, block) = (Blocks::of(dtype), &bytes[..dtype.block_bytes()]);
+            let mut written = vec![0; block.len()];
+            for part in 0..dtype.block_len() / RUN {
+                blocks.write(&blocks.read(block, part), &mut written, part);
+            }
+            prop_assert_eq!(written, block, "{}", dtype);
+        }
+    }
+
+    #[test]
+    fn doubling_a_block_is_exact_or_refused(bytes in prop::collection::vec(any::<u8>(), 256)) {
+        for &dtype in ALL_TYPES.iter().filter(|dtype| dtype.is_quantized()) {
+            let mut block = bytes[..dtype.block_bytes()].to_vec();
+            let [mut before, mut after] = [(); 2].map(|()| vec![0.0; dtype.block_len()]);
+            dequantize(dtype, &block, &mut before);
+            if multiply(dtype, &mut block, 2.0) {
+                dequantize(dtype, &block, &mut after);
+                prop_assert_eq!(after, before.iter().map(|value| 2.0 * value).collect::<Vec<_>>(), "{}", dtype);
+            } else {
+                // Some factor is at least 2¹⁵, so some value is large.
+                prop_assert!(!before.iter().all(|value| value.abs() < 4096.0), "{}", dtype);
+            }
+        }
+    }
 
     #[test]
     fn values_come_back_within_half_a_step(values in tile()) {

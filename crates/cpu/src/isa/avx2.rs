@@ -21,6 +21,10 @@ impl<const VNNI: bool> Avx2<VNNI> {
             && (!VNNI || is_x86_feature_detected!("avxvnni"));
         found.then_some(Self(()))
     }
+
+    pub fn without_dot(self) -> Avx2<false> {
+        Avx2(())
+    }
 }
 
 macro_rules! avx2 {
@@ -153,6 +157,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn or(self, a: I32x16, b: I32x16) -> I32x16 {
         I32x16(each!(i => _mm256_or_si256(a.0[i], b.0[i])))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16], indices: I32x16) -> I32x16 {
+        let table = avx2!(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())));
+        I32x16(each!(i => _mm256_shuffle_epi8(table, indices.0[i])))
     }
 
     #[inline(always)]

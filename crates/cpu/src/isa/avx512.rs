@@ -23,6 +23,10 @@ impl<const VNNI: bool> Avx512<VNNI> {
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         found.then_some(Self(()))
     }
+
+    pub fn without_dot(self) -> Avx512<false> {
+        Avx512(())
+    }
 }
 
 macro_rules! avx512 {
@@ -62,6 +66,23 @@ fn pinned(mut sum: __m512i) -> __m512i {
     // SAFETY: the template is a comment.
     unsafe { asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
+}
+
+/// One masked subtraction. Given the intrinsic, the optimiser negates all the bytes and then blends them.
+#[target_feature(enable = "avx512f,avx512bw")]
+#[inline]
+fn negated_where(mask: __mmask64, mut bytes: __m512i) -> __m512i {
+    // SAFETY: the instruction reads and writes only the named registers.
+    unsafe {
+        asm!(
+            "vpsubb {bytes} {{{mask}}}, {zero}, {bytes}",
+            bytes = inout(zmm_reg) bytes,
+            mask = in(kreg) mask,
+            zero = in(zmm_reg) _mm512_setzero_si512(),
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    bytes
 }
 
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
@@ -143,6 +164,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn look_up(self, table: &[i8; 16], indices: I32x16) -> I32x16 {
+        let table = avx512!(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())));
+        I32x16(avx512!(_mm512_shuffle_epi8(table, indices.0)))
+    }
+
+    #[inline(always)]
     fn dot(self, series: I32x16, codes: I32x16, inputs: I32x16) -> I32x16 {
         I32x16(avx512!(if VNNI {
             _mm512_dpbusd_epi32(series.0, codes.0, inputs.0)
@@ -170,8 +197,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
         // Offset weights would saturate the 16-bit sums; magnitudes reach only 2 · 128 · 127.
         let negative = avx512!(_mm512_movepi8_mask(weights.0));
-        let signed_inputs =
-            avx512!(_mm512_mask_sub_epi8(inputs.0, negative, _mm512_setzero_si512(), inputs.0));
+        let signed_inputs = avx512!(negated_where(negative, inputs.0));
         let pairs = avx512!(_mm512_maddubs_epi16(_mm512_abs_epi8(weights.0), signed_inputs));
         let sums = self.add_ints(sums, self.dot_close(I32x16(pairs)));
         I32x16(avx512!(pinned(sums.0)))

@@ -55,18 +55,32 @@ pub(crate) enum Level {
 }
 
 /// Evaluates `$body`, compiled for the instruction set, with `$simd` bound to its [`Simd`].
+///
+/// Sets that differ only in a dot instruction share one copy of the body, which does not use it.
 macro_rules! dispatch {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        dispatch!(@levels $isa.without_dot(), $simd, $body, Portable all(),
+            Avx2 target_arch = "x86_64", Avx512 target_arch = "x86_64", Neon target_arch = "aarch64")
+    };
+    (@levels $isa:expr, $simd:ident, $body:expr, $($level:ident $target:meta),*) => {
+        match $isa.0 {
+            $(
+                #[cfg($target)]
+                $crate::isa::Level::$level($simd) => $crate::isa::Simd::enter($simd, #[inline(always)] || $body),
+            )*
+            #[allow(unreachable_patterns, reason = "`dispatch_dot!` lists every set")]
+            _ => unreachable!("the set has no dot instruction"),
+        }
+    };
+}
+
+/// [`dispatch!`] for a body that calls [`Simd::dot`] or [`Simd::dot_signed`], or prepares their inputs.
+macro_rules! dispatch_dot {
     ($isa:expr, |$simd:ident| $body:expr) => {
         dispatch!(@levels $isa, $simd, $body, Portable all(),
             Avx2 target_arch = "x86_64", Avx2Vnni target_arch = "x86_64",
             Avx512 target_arch = "x86_64", Avx512Vnni target_arch = "x86_64",
             Neon target_arch = "aarch64", NeonDot target_arch = "aarch64")
-    };
-    (@levels $isa:expr, $simd:ident, $body:expr, $($level:ident $target:meta),*) => {
-        match $isa.0 {$(
-            #[cfg($target)]
-            $crate::isa::Level::$level($simd) => $crate::isa::Simd::enter($simd, #[inline(always)] || $body),
-        )*}
     };
 }
 
@@ -106,7 +120,21 @@ impl Isa {
         fn name_of<S: Simd>(_: S) -> &'static str {
             S::NAME
         }
-        dispatch!(self, |simd| name_of(simd))
+        dispatch_dot!(self, |simd| name_of(simd))
+    }
+
+    /// The same set less its dot instruction.
+    #[inline(always)]
+    pub(crate) fn without_dot(self) -> Self {
+        Self(match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2Vnni(simd) => Level::Avx2(simd.without_dot()),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Vnni(simd) => Level::Avx512(simd.without_dot()),
+            #[cfg(target_arch = "aarch64")]
+            Level::NeonDot(simd) => Level::Neon(simd.without_dot()),
+            level => level,
+        })
     }
 }
 
@@ -124,7 +152,7 @@ pub(crate) struct Tiles {
     /// Tokens in a tile of quantized weights.
     pub int_tokens: usize,
     /// Up to this many tokens unpack four-bit weights in registers, once for each four of them,
-    /// which then costs less than a copy in the cache.
+    /// which then costs less than a copy in the cache. It is 0, or at least 8.
     pub few_tokens: usize,
     /// Tokens in a tile of float weights.
     pub float_tokens: usize,
@@ -165,6 +193,8 @@ pub(crate) trait Simd: Copy {
     fn bit_field(self, bytes: Self::Ints, from: u32, len: u32, to: u32) -> Self::Ints;
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Replaces each byte of `indices`, which is below 16, by that entry of `table`.
+    fn look_up(self, table: &[i8; 16], indices: Self::Ints) -> Self::Ints;
 
     /// Adds to each lane the dot product of its four `codes` (0 to 63) and four signed `inputs`. With
     /// [`Simd::SHORT_SUMS`], a lane of `series` is two 16-bit sums that wrap: the low one takes the first

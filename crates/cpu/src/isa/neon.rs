@@ -19,6 +19,10 @@ impl<const DOT: bool> Neon<DOT> {
             && (!DOT || std::arch::is_aarch64_feature_detected!("dotprod"));
         found.then_some(Self(()))
     }
+
+    pub fn without_dot(self) -> Neon<false> {
+        Neon(())
+    }
 }
 
 macro_rules! neon {
@@ -157,6 +161,12 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     #[inline(always)]
     fn or(self, a: I32x16, b: I32x16) -> I32x16 {
         I32x16(each!(i => vorrq_s32(a.0[i], b.0[i])))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16], indices: I32x16) -> I32x16 {
+        let table = neon!(vld1q_s8(table.as_ptr()));
+        I32x16(each!(i => vreinterpretq_s32_s8(vqtbl1q_s8(table, vreinterpretq_u8_s32(indices.0[i])))))
     }
 
     #[inline(always)]

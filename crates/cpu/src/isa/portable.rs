@@ -41,7 +41,8 @@ impl Simd for Portable {
     type Ints = [i32; LANES];
 
     const NAME: &'static str = "portable";
-    const TILES: Tiles = Tiles { roomy: false, int_tokens: 1, few_tokens: 8, float_tokens: 2 };
+    // A product costs so much more than unpacking here that one kernel serves any number of tokens.
+    const TILES: Tiles = Tiles { roomy: false, int_tokens: 1, few_tokens: 0, float_tokens: 2 };
     const SIGNED_OFFSET: i32 = 0;
 
     #[inline(never)]
@@ -108,6 +109,11 @@ impl Simd for Portable {
     #[inline(always)]
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
         each!(i => a[i] | b[i])
+    }
+
+    #[inline(never)]
+    fn look_up(self, table: &[i8; 16], indices: Self::Ints) -> Self::Ints {
+        bytemuck::cast(self.to_bytes(indices).map(|index| table[usize::from(index & 15)]))
     }
 
     #[inline(always)]

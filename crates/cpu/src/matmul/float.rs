@@ -1,4 +1,13 @@
 //! Products with float weights. Attention uses them too, on its keys and values.
+//!
+//! ```text
+//! for chunk in columns:                  256 of them
+//!     for tile in tokens:                its sums stay in registers
+//!         for column in chunk:
+//!             weights = widen(panel[column])             32 rows, in two vectors
+//!             for token in tile:
+//!                 sums[token] += weights * inputs[token][column]
+//! ```
 
 use bytemuck::{Pod, cast_slice};
 
@@ -60,6 +69,7 @@ struct Columns<'a, E: Element> {
 impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
     type Inputs = Inputs;
     const TOKENS: usize = S::TILES.float_tokens;
+    const LEFT_OVER: usize = 8;
 
     #[inline(always)]
     fn multiply<const T: usize>(&self, s: S, inputs: &[Inputs; T], sums: &mut [Sums; T]) {

@@ -4,25 +4,80 @@
 use std::{ops::Range, ptr};
 
 use bytemuck::cast_slice_mut;
-use redpoll_core::{backend::Input, blocks::RUN};
+use redpoll_core::{
+    backend::{Input, MAX_GROUP},
+    blocks::RUN,
+};
 
 use super::{
     float,
-    layout::{Codes, F16_SCALES, Layout},
-    run::{self, InputRun},
+    layout::{KERNELS, Layout},
+    rounding::{self, InputRun, Rounding},
 };
 use crate::{
-    Buffer, Cpu,
+    Buffer, Cpu, Isa, Pool,
     isa::{Floats, LANES, Simd},
     memory::{Line, Shared},
 };
+
+/// Inputs that one task prepares, at least.
+const TASK_INPUTS: usize = 8192;
+
+/// The inputs of a group of projections, each once. They lie one after another in the job's memory.
+#[derive(Default)]
+pub(super) struct DistinctInputs<'a> {
+    list: [Option<Prepared<'a>>; MAX_GROUP],
+    len: usize,
+}
+
+impl<'a> DistinctInputs<'a> {
+    /// `input`, in the form that a matrix of `layout` needs.
+    pub fn find_or_add(&mut self, input: Input<'a, Cpu>, layout: Layout) -> Prepared<'a> {
+        let wanted = Prepared::new(input, layout, self.lines());
+        if let Some(found) = self.iter().find(|known| known.serves(&wanted)) {
+            return *found;
+        }
+        self.list[self.len] = Some(wanted);
+        self.len += 1;
+        assert_eq!(wanted.rows, self.rows());
+        wanted
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Prepared<'a>> {
+        self.list[..self.len].iter().flatten()
+    }
+
+    /// The rows of each, or 0 if there is none.
+    pub fn rows(&self) -> usize {
+        self.iter().next().map_or(0, |input| input.rows)
+    }
+
+    /// The memory that they take.
+    pub fn lines(&self) -> usize {
+        self.iter().last().map_or(0, Prepared::end)
+    }
+
+    /// Computes them all into `memory`.
+    pub fn write(&self, isa: Isa, pool: &mut Pool, memory: &mut [Line]) {
+        let memory = Shared::new(memory);
+        let widest = self.iter().map(|input| input.columns).max().unwrap_or(1);
+        pool.run_ranges(self.rows() * self.len, TASK_INPUTS.div_ceil(widest), |parts| {
+            dispatch_dot!(isa, |s| for part in parts {
+                if let Some(input) = &self.list[part % self.len] {
+                    // SAFETY: each row of each input is in one task, and inputs have their own lines.
+                    unsafe { input.write_row(s, part / self.len, &memory) };
+                }
+            })
+        });
+    }
+}
 
 /// An input in the form that one kind of matrix needs.
 #[derive(Clone, Copy)]
 pub(super) struct Prepared<'a> {
     input: Input<'a, Cpu>,
-    /// What the input is rounded for, or `None` if it stays in floats.
-    codes: Option<Codes>,
+    /// `None` if it stays in floats.
+    rounding: Option<Rounding>,
     /// Its first line in the job's memory.
     start: usize,
     pub rows: usize,
@@ -30,23 +85,24 @@ pub(super) struct Prepared<'a> {
 }
 
 impl<'a> Prepared<'a> {
-    pub fn new(input: Input<'a, Cpu>, layout: Layout, start: usize) -> Self {
+    fn new(input: Input<'a, Cpu>, layout: Layout, start: usize) -> Self {
         let (first, others) = match input {
             Input::Plain(x) => (x, [None, None]),
             Input::Product(x, y) => (x, [Some(y), None]),
             Input::Mix { x, offset, .. } => (&x.current, [Some(&x.previous), offset]),
         };
-        let (rows, columns) = (first.rows(), first.width());
+        let rows = first.rows();
+        let columns = first.width();
         assert!(others.into_iter().flatten().all(|other| (other.rows(), other.width()) == (rows, columns)));
-        let codes = match layout {
-            Layout::Codes(codes) => Some(Codes { scales: F16_SCALES, ..codes }),
+        let rounding = match layout {
+            Layout::Codes(kernel) => Some(Rounding::of(KERNELS[kernel])),
             _ => None,
         };
-        Self { input, codes, start, rows, columns }
+        Self { input, rounding, start, rows, columns }
     }
 
     /// Whether `other` would hold the same bytes.
-    pub fn serves(&self, other: &Self) -> bool {
+    fn serves(&self, other: &Self) -> bool {
         let same_input = match (self.input, other.input) {
             (Input::Plain(a), Input::Plain(b)) => ptr::eq(a, b),
             (Input::Mix { x: a, share: b, offset: None }, Input::Mix { x, share, offset: None }) => {
@@ -54,12 +110,12 @@ impl<'a> Prepared<'a> {
             }
             _ => false,
         };
-        same_input && self.codes == other.codes
+        same_input && self.rounding == other.rounding
     }
 
     #[inline(always)]
     pub fn chunk_columns(&self) -> usize {
-        if self.codes.is_some() { run::CHUNK_RUNS * RUN } else { float::CHUNK }
+        if self.rounding.is_some() { rounding::CHUNK_RUNS * RUN } else { float::CHUNK }
     }
 
     #[inline(always)]
@@ -70,7 +126,8 @@ impl<'a> Prepared<'a> {
     /// The lines of the job's memory that hold one chunk of some rows.
     #[inline(always)]
     pub fn lines(&self, chunk: usize, rows: Range<usize>) -> Range<usize> {
-        let part = if self.codes.is_some() { size_of::<run::Inputs>() } else { size_of::<float::Inputs>() };
+        let part =
+            if self.rounding.is_some() { size_of::<rounding::Inputs>() } else { size_of::<float::Inputs>() };
         let line = |row| self.start + (chunk * self.rows + row) * (part / Line::BYTES);
         line(rows.start)..line(rows.end)
     }
@@ -86,15 +143,15 @@ impl<'a> Prepared<'a> {
     /// # Safety
     /// Nothing else may use that row's parts of `memory` meanwhile.
     #[inline(always)]
-    pub unsafe fn write_row<S: Simd>(&self, s: S, row: usize, memory: &Shared<'_, Line>) {
+    unsafe fn write_row<S: Simd>(&self, s: S, row: usize, memory: &Shared<'_, Line>) {
         let source = Source::of(self.input, row);
         for (chunk, start) in (0..self.columns).step_by(self.chunk_columns()).enumerate() {
             // SAFETY: the caller has this row's parts alone.
             let part = unsafe { memory.part(self.lines(chunk, row..row + 1)) };
             let columns = start..self.columns.min(start + self.chunk_columns());
-            if let Some(codes) = self.codes {
+            if let Some(rounding) = self.rounding {
                 for (run, at) in cast_slice_mut(part).iter_mut().zip(columns.step_by(RUN)) {
-                    *run = InputRun::new(s, [source.load(s, at), source.load(s, at + LANES)], codes);
+                    *run = InputRun::new(s, [source.load(s, at), source.load(s, at + LANES)], rounding);
                 }
             } else {
                 for (lanes, at) in

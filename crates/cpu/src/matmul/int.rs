@@ -1,13 +1,36 @@
 //! Products with quantized weights: the order in which runs and tokens are taken. Each token's sum
 //! goes through the runs in order, so the choice changes no result.
+//!
+//! A few tokens wait for memory, so they use each run as it arrives:
+//!
+//! ```text
+//! for run in columns:
+//!     for panel in panels:
+//!         for tile in tokens:            up to 4
+//!             multiply_run(panel[run], tile)         unpacks in registers
+//! ```
+//!
+//! More tokens wait for arithmetic, so they share the work of unpacking:
+//!
+//! ```text
+//! for chunk in columns:                  16 runs
+//!     for panel in panels:
+//!         scratch = unpack(panel[chunk])             stays in the first-level cache
+//!         for tile in tokens:            as many as the registers hold
+//!             for run in scratch:
+//!                 multiply_run(run, tile)
+//! ```
 
 use bytemuck::cast_slice;
-use redpoll_core::blocks::RUN;
+use redpoll_core::{Table, blocks::RUN};
 
 use super::{
     ahead::{Ahead, Pace},
+    layout::{Codes, KERNELS},
+    packed::Packed,
     panels::Panels,
-    run::{CHUNK_RUNS, InputRun, Inputs, Packed, Run, Unpacked, UnpackedRun, multiply_run},
+    rounding::{CHUNK_RUNS, InputRun, Inputs},
+    run::{Arithmetic, Run, Unpacked, multiply_run, unpack_run},
     tile::{Sums, Tile, sweep},
 };
 use crate::{
@@ -15,102 +38,180 @@ use crate::{
     memory::Line,
 };
 
-/// Adds the products of `panels` with their inputs to `sums`: the first panel's for each token, then the next's.
+/// The most tokens that unpack codes in registers.
+const fn few_tokens<S: Simd>(layout: Codes) -> usize {
+    match layout.bits {
+        _ if S::TILES.few_tokens == 0 => 0,
+        // Each size of tile is more code to compile, which these rarer types do not repay.
+        _ if layout.bits < 4 || layout.is_looked_up() => 1,
+        // These take twice the instructions to unpack.
+        5 | 6 => S::TILES.few_tokens / 2,
+        _ => S::TILES.few_tokens,
+    }
+}
+
+/// Adds the products of `panels`, which are for kernel `K`, with their inputs to `sums`: the first
+/// panel's for each token, then the next's.
 #[inline(never)]
-pub(super) fn multiply<S: Simd, const BITS: usize, const MIN: bool, const SCALES: u8>(
+pub(super) fn multiply<S: Simd, const K: usize>(
     s: S,
     panels: &Panels<'_>,
+    table: &Table,
     sums: &mut [Sums],
-    scratch: &mut [UnpackedRun],
+    scratch: &mut [Line],
 ) {
-    // Five and six bits take twice the instructions to unpack.
-    let few_tokens = if matches!(BITS, 5 | 6) { S::TILES.few_tokens / 2 } else { S::TILES.few_tokens };
-    if panels.input.rows <= few_tokens {
+    if const { few_tokens::<S>(KERNELS[K]) > 0 } && panels.input.rows <= const { few_tokens::<S>(KERNELS[K]) }
+    {
         return s.enter(
             #[inline(always)]
-            || run_by_run::<S, BITS, MIN, SCALES>(s, panels, sums),
+            || run_by_run::<S, K>(s, panels, table, sums),
         );
     }
     panels.for_each_chunk(sums, |chunk, sums| {
-        let (len, inputs) = (chunk.columns / RUN, cast_slice(chunk.inputs));
-        let passes = sums.len().div_ceil(S::TILES.int_tokens) + usize::from(BITS < 8);
-        let ahead = Ahead::new(chunk.weights, chunk.upcoming, passes * len);
-        let packed = |index| Packed::<BITS, MIN, SCALES>::of(chunk.weights, index);
-        if BITS == 8 {
+        let len = chunk.columns / RUN;
+        let inputs = cast_slice(chunk.inputs);
+        let tiles = sums.len().div_ceil(S::TILES.int_tokens);
+        let packed = PackedChunk::<K> { lines: chunk.weights, table };
+        if const { KERNELS[K].bits == 8 } {
             // Unpacking would only copy them.
-            return sweep(s, &Runs { run: packed, len, ahead }, inputs, sums);
+            let ahead = Ahead::new(chunk.weights, chunk.upcoming, tiles * len);
+            return sweep(s, &Runs { chunk: packed, len, ahead }, inputs, sums);
         }
-        let runs = &mut scratch[..len];
+        let ahead = Ahead::new(chunk.weights, chunk.upcoming, (1 + tiles) * len);
+        let run_lines = const { Packed::<K>::ARITHMETIC.unpacked_lines() };
+        let unpacked = &mut scratch[..len * run_lines];
         s.enter(
             #[inline(always)]
             || {
-                for (index, unpacked) in runs.iter_mut().enumerate() {
+                let run_lines = const { Packed::<K>::ARITHMETIC.unpacked_lines() };
+                for (index, lines) in unpacked.chunks_exact_mut(run_lines).enumerate() {
                     ahead.step();
-                    unpacked.fill(s, packed(index));
+                    unpack_run(s, packed.run(index), lines);
                 }
             },
         );
-        sweep_unpacked::<S, BITS, MIN>(s, runs, ahead, inputs, sums);
+        unpacked_kernel::<S>(Packed::<K>::ARITHMETIC)(s, unpacked, ahead, inputs, sums);
     });
 }
 
 /// Takes a run of each panel in turn, straight from memory, to all of a few tokens.
 #[inline(always)]
-fn run_by_run<S: Simd, const BITS: usize, const MIN: bool, const SCALES: u8>(
-    s: S,
-    panels: &Panels<'_>,
-    sums: &mut [Sums],
-) {
-    let run_bytes = Packed::<BITS, MIN, SCALES>::LAYOUT.lines(8) * Line::BYTES / 8;
+fn run_by_run<S: Simd, const K: usize>(s: S, panels: &Panels<'_>, table: &Table, sums: &mut [Sums]) {
+    let run_bytes = const { KERNELS[K].lines(8) * Line::BYTES / 8 };
     let Panels { lines, stride, count, .. } = *panels;
-    let (tokens, inputs) = (panels.input.rows, cast_slice::<_, Inputs>(panels.all_inputs()));
+    let tokens = panels.input.rows;
+    let all_inputs: &[Inputs] = cast_slice(panels.all_inputs());
     let mut pace = Pace::new(panels.upcoming(panels.lead()));
     for index in 0..panels.input.columns / RUN {
-        let (inputs, at) = (&inputs[index / CHUNK_RUNS * tokens..][..tokens], index % CHUNK_RUNS);
+        let chunk_inputs = &all_inputs[index / CHUNK_RUNS * tokens..][..tokens];
+        let at = index % CHUNK_RUNS;
         for stream in 0..count {
             pace.fetch(run_bytes);
-            let run = Packed::<BITS, MIN, SCALES>::of(&lines[stream * stride..], index);
-            let (groups, other_inputs) = inputs.as_chunks::<4>();
-            let (group_sums, other_sums) = sums[stream * tokens..][..tokens].as_chunks_mut::<4>();
-            for (inputs, sums) in groups.iter().zip(group_sums) {
-                multiply_run(s, run, (inputs, at), sums);
+            let run = Packed::<K>::of(&lines[stream * stride..], index, table);
+            let mut inputs = chunk_inputs;
+            let mut sums = &mut sums[stream * tokens..][..tokens];
+            if const { few_tokens::<S>(KERNELS[K]) >= 4 } {
+                let (tiles, other_inputs) = inputs.as_chunks::<4>();
+                let (tile_sums, other_sums) = sums.as_chunks_mut::<4>();
+                for (inputs, sums) in tiles.iter().zip(tile_sums) {
+                    multiply_run(s, run, inputs, at, sums);
+                }
+                inputs = other_inputs;
+                sums = other_sums;
             }
-            macro_rules! others {
+            macro_rules! last_tile {
                 ($($tokens:literal)*) => {$(
-                    if let (Ok(inputs), Ok(sums)) = (other_inputs.try_into(), (&mut *other_sums).try_into()) {
-                        multiply_run::<S, _, $tokens>(s, run, (inputs, at), sums);
+                    if const { few_tokens::<S>(KERNELS[K]) >= $tokens }
+                        && let (Ok(inputs), Ok(sums)) = (inputs.try_into(), (&mut *sums).try_into())
+                    {
+                        multiply_run::<S, _, $tokens>(s, run, inputs, at, sums);
                         continue;
                     }
                 )*};
             }
-            others!(1 2 3);
+            last_tile!(1 2 3);
         }
     }
 }
 
-/// A function of its own, so that types which differ only in their scales share its code.
+type UnpackedKernel<S> = fn(S, &[Line], Ahead, &[Inputs], &mut [Sums]);
+
+/// Types that differ only in how they are packed share one of these.
+#[inline(always)]
+fn unpacked_kernel<S: Simd>(arithmetic: Arithmetic) -> UnpackedKernel<S> {
+    let Arithmetic { signed, minimum, groups, wide } = arithmetic;
+    if const { S::SHORT_SUMS } && wide {
+        return sweep_unpacked::<S, false, true, 1, true>;
+    }
+    match (signed, minimum, groups) {
+        (true, _, 1) => sweep_unpacked::<S, true, false, 1, false>,
+        (true, _, _) => sweep_unpacked::<S, true, false, 2, false>,
+        (false, false, 1) => sweep_unpacked::<S, false, false, 1, false>,
+        (false, false, _) => sweep_unpacked::<S, false, false, 2, false>,
+        (false, true, 1) => sweep_unpacked::<S, false, true, 1, false>,
+        (false, true, _) => sweep_unpacked::<S, false, true, 2, false>,
+    }
+}
+
 #[inline(never)]
-fn sweep_unpacked<S: Simd, const BITS: usize, const MIN: bool>(
+fn sweep_unpacked<S: Simd, const SIGNED: bool, const MINIMUM: bool, const GROUPS: usize, const WIDE: bool>(
     s: S,
-    runs: &[UnpackedRun],
+    lines: &[Line],
     ahead: Ahead,
     inputs: &[Inputs],
     sums: &mut [Sums],
 ) {
-    let run = |index: usize| Unpacked::<BITS, MIN>(&runs[index]);
-    sweep(s, &Runs { run, len: runs.len(), ahead }, inputs, sums);
+    let chunk = Unpacked::<SIGNED, MINIMUM, GROUPS, WIDE>(lines);
+    let len = lines.len() / Unpacked::<SIGNED, MINIMUM, GROUPS, WIDE>::ARITHMETIC.unpacked_lines();
+    sweep(s, &Runs { chunk, len, ahead }, inputs, sums);
 }
 
-/// A chunk of a panel, which many tokens pass over in groups.
-struct Runs<F> {
-    run: F,
+/// Consecutive runs of one panel.
+trait Chunk {
+    type Run: Run;
+
+    fn run(&self, index: usize) -> Self::Run;
+}
+
+struct PackedChunk<'a, const K: usize> {
+    lines: &'a [Line],
+    table: &'a Table,
+}
+
+impl<'a, const K: usize> Chunk for PackedChunk<'a, K> {
+    type Run = Packed<'a, K>;
+
+    #[inline(always)]
+    fn run(&self, index: usize) -> Self::Run {
+        Packed::of(self.lines, index, self.table)
+    }
+}
+
+/// The first run's lines go on through the others.
+impl<const SIGNED: bool, const MINIMUM: bool, const GROUPS: usize, const WIDE: bool> Chunk
+    for Unpacked<'_, SIGNED, MINIMUM, GROUPS, WIDE>
+{
+    type Run = Self;
+
+    #[inline(always)]
+    fn run(&self, index: usize) -> Self {
+        let run_lines = Self::ARITHMETIC.unpacked_lines();
+        Self(&self.0[index * run_lines..][..run_lines])
+    }
+}
+
+/// A chunk that many tokens pass over in tiles.
+struct Runs<C> {
+    chunk: C,
     len: usize,
     ahead: Ahead,
 }
 
-impl<S: Simd, W: Run, F: Fn(usize) -> W> Tile<S> for Runs<F> {
+impl<S: Simd, C: Chunk> Tile<S> for Runs<C> {
     type Inputs = Inputs;
     const TOKENS: usize = S::TILES.int_tokens;
+    // Sums of different runs overlap in time, so two tokens already keep the multipliers busy.
+    const LEFT_OVER: usize = 2;
 
     #[inline(always)]
     fn multiply<const T: usize>(&self, s: S, inputs: &[Inputs; T], sums: &mut [Sums; T]) {
@@ -125,7 +226,7 @@ impl<S: Simd, W: Run, F: Fn(usize) -> W> Tile<S> for Runs<F> {
                     for line in 0..(T * size_of::<InputRun>()).div_ceil(Line::BYTES) {
                         prefetch(next.wrapping_add(line));
                     }
-                    multiply_run(s, (self.run)(index), (inputs, index), sums);
+                    multiply_run(s, self.chunk.run(index), inputs, index, sums);
                 }
             },
         );

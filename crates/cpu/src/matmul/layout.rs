@@ -1,16 +1,17 @@
 //! Where a packed matrix keeps each bit.
 //!
-//! A matrix is cut into panels of 32 rows, in two halves of 16: one row for each lane. A panel is
-//! one contiguous stream of cache lines, and its product needs no sums across lanes. Packing only
-//! moves bits, so a matrix keeps its values and, to within 3%, its size.
+//! A matrix is cut into *panels* of 32 rows, in two *halves* of 16: one row for each lane of a vector.
+//! A panel is one contiguous stream of cache lines, and its product needs no sums across lanes. Packing
+//! changes no value, and adds at most 4% to the size unless the type is
+//! [widened](DType::widened_bytes).
 
-use redpoll_core::{DType, blocks::RUN};
+use redpoll_core::{Coding, DType, Descriptor, Levels, Scales, blocks::RUN};
 
 use crate::isa::LANES;
 
 /// Rows in a panel.
 pub(crate) const PANEL: usize = 2 * LANES;
-/// A quad is four consecutive columns of one row: a lane of a dot instruction.
+/// Quads in a run. A *quad* is four consecutive columns of one row: a lane of a dot instruction.
 pub(crate) const QUADS: usize = RUN / 4;
 
 /// A float panel is its columns in order, each as 32 values. For quantized ones see [`Codes`].
@@ -19,134 +20,221 @@ pub(crate) enum Layout {
     F32,
     F16,
     BF16,
-    Codes(Codes),
+    /// An index into [`KERNELS`].
+    Codes(usize),
 }
 
 /// A quantized panel is a sequence of blocks, each covering one or eight runs of 32 columns:
 ///
 /// | Lines | Hold |
 /// |---|---|
-/// | 1 (2 with [`F32_SCALES`]) | the 32 rows' scales |
-/// | 1, if `min` | their minimums |
+/// | 1 (2 for `f32`) | the 32 rows' scales |
+/// | 1, with a minimum | their minimums |
 ///
 /// and then, for each run:
 ///
 /// | Lines | Hold |
 /// |---|---|
-/// | 1, with [`SUB_SCALES`] | 32 sub-scales, then 32 sub-minimums or (6 bits) the last 16 columns' sub-scales |
-/// | 16, for 8 bits | signed bytes: line `2 · quad + half` |
-/// | 8, for fewer | a quad's low nibbles: the first half in bits 0–3, the second in bits 4–7 |
-/// | 2 for 5 bits, 4 for 6 | the high bits, in the order `2 · quad + half` from bit 0 of the first line |
+/// | 1, with nested scales | [small factors](SmallFactors), 32 of one kind and 32 of another |
+/// | 4, 8 or 16 | each code's low 2, 4 or 8 bits; 8 bits are a signed byte |
+/// | 0, 2 or 4 | each code's other bits |
+///
+/// A line of codes has four bytes for each lane, and so a quad for each row of a half. Its bytes are
+/// filled from bit 0 up, in the order `2 · quad + half`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Codes {
     pub bits: usize,
-    /// Whether values have a minimum added. Otherwise the middle code stands for zero.
-    pub min: bool,
-    /// One of the three constants below; they are numbers to serve as const generics.
-    pub scales: u8,
+    pub meaning: Meaning,
+    pub scales: Scales,
 }
 
-pub(crate) const F16_SCALES: u8 = 0;
-pub(crate) const F32_SCALES: u8 = 1;
-/// An `f16` for eight runs, times a signed byte for each.
-pub(crate) const SUB_SCALES: u8 = 2;
+/// [`Levels`] without its table, which a kernel is given at run time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Meaning {
+    Centred,
+    FromMinimum,
+    Table,
+}
 
-/// The one table of quantized types: calls `$then!` with a row `TYPE bits min scales` for each.
-macro_rules! quantized_types {
-    ($then:ident) => {
-        $then! {
-            Q4_0 4 false F16_SCALES,
-            Q4_1 4 true F16_SCALES,
-            Q5_0 5 false F16_SCALES,
-            Q5_1 5 true F16_SCALES,
-            Q8_0 8 false F16_SCALES,
-            Q8_F32 8 false F32_SCALES,
-            Q4_K 4 true SUB_SCALES,
-            Q5_K 5 true SUB_SCALES,
-            Q6_K 6 false SUB_SCALES
+/// What the two halves of a run's line of small factors hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SmallFactors {
+    /// There is no such line.
+    None,
+    /// The sub-scales, and the sub-minimums.
+    ScaleAndMinimum,
+    /// The sub-scales of each group.
+    TwoScales,
+    /// For each group, a sub-scale in the low nibble and a negated sub-minimum in the high one.
+    TwoOfEach,
+    /// The sub-scales of this run, and of the next, which has no line of its own.
+    TwoRuns,
+}
+
+/// The codings that have kernels. Weight types with the same coding share them.
+pub(crate) const KERNELS: [Codes; 14] = {
+    use {Meaning::*, Scales::*};
+    const fn codes(bits: usize, meaning: Meaning, scales: Scales) -> Codes {
+        Codes { bits, meaning, scales }
+    }
+    [
+        codes(2, FromMinimum, NestedHalves),
+        codes(3, Centred, NestedHalves),
+        codes(4, Centred, Half),
+        codes(4, FromMinimum, Half),
+        codes(4, FromMinimum, Nested),
+        codes(4, Table, Half),
+        codes(4, Table, Nested),
+        codes(4, Table, NestedHalves),
+        codes(5, Centred, Half),
+        codes(5, FromMinimum, Half),
+        codes(5, FromMinimum, Nested),
+        codes(6, Centred, NestedHalves),
+        codes(8, Centred, Half),
+        codes(8, Centred, Single),
+    ]
+};
+
+/// Evaluates `$body` with `$K` a constant equal to `$kernel`, an index into [`KERNELS`].
+macro_rules! with_kernel {
+    ($kernel:expr, $K:ident => $body:expr) => { with_kernel!(@ $kernel, $K, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13) };
+    (@ $kernel:expr, $K:ident, $body:expr, $($index:literal)*) => {{
+        const { assert!([$($index),*].len() == $crate::matmul::layout::KERNELS.len()) };
+        match $kernel {
+            $($index => {
+                const $K: usize = $index;
+                $body
+            })*
+            _ => unreachable!("it is an index into KERNELS"),
         }
-    };
+    }};
 }
 
-pub(super) use quantized_types;
+pub(super) use with_kernel;
 
 impl Layout {
-    pub const fn of(dtype: DType) -> Option<Self> {
-        macro_rules! table {
-            ($($name:ident $bits:literal $min:literal $scales:ident),*) => {
-                match dtype {
-                    DType::F32 => Some(Self::F32),
-                    DType::F16 => Some(Self::F16),
-                    DType::BF16 => Some(Self::BF16),
-                    $(DType::$name => Some(Self::Codes(Codes { bits: $bits, min: $min, scales: $scales })),)*
-                    _ => None,
-                }
-            };
+    pub fn of(dtype: DType) -> Option<Self> {
+        match dtype {
+            DType::F32 => Some(Self::F32),
+            DType::F16 => Some(Self::F16),
+            DType::BF16 => Some(Self::BF16),
+            _ => {
+                let wanted = Codes::of(Descriptor::of(dtype).blocks?.coding);
+                KERNELS.iter().position(|&codes| codes == wanted).map(Self::Codes)
+            }
         }
-        quantized_types!(table)
     }
 
     /// Cache lines in a panel of `columns`.
+    #[inline(always)]
     pub const fn panel_lines(self, columns: usize) -> usize {
         match self {
             Self::F32 => 2 * columns,
             Self::F16 | Self::BF16 => columns,
-            Self::Codes(codes) => codes.lines(columns / RUN),
+            Self::Codes(kernel) => KERNELS[kernel].lines(columns / RUN),
         }
     }
 }
 
+/// Some bits of each byte of a line.
+#[derive(Clone, Copy)]
+pub(crate) struct Field {
+    /// Counted from the run's first line of codes.
+    pub line: usize,
+    pub shift: u32,
+    pub len: u32,
+}
+
 impl Codes {
-    /// The code that stands for zero.
-    pub const fn zero(self) -> i32 {
-        if self.min { 0 } else { 1 << (self.bits - 1) }
+    fn of(coding: Coding) -> Self {
+        let meaning = match coding.levels {
+            Levels::Centred => Meaning::Centred,
+            Levels::FromMinimum => Meaning::FromMinimum,
+            Levels::Table(_) => Meaning::Table,
+        };
+        Self { bits: coding.bits, meaning, scales: coding.scales }
     }
 
-    /// Scales in a run: two for the 6-bit type, whose groups are 16 columns.
-    pub const fn groups(self) -> usize {
-        if self.bits == 6 { 2 } else { 1 }
+    #[inline(always)]
+    pub const fn has_minimum(self) -> bool {
+        matches!(self.meaning, Meaning::FromMinimum)
     }
 
-    pub const fn runs_per_block(self) -> usize {
-        if self.scales == SUB_SCALES { 8 } else { 1 }
+    #[inline(always)]
+    pub const fn is_looked_up(self) -> bool {
+        matches!(self.meaning, Meaning::Table)
+    }
+
+    #[inline(always)]
+    pub const fn small_factors(self) -> SmallFactors {
+        match (self.scales, self.has_minimum()) {
+            (Scales::Half | Scales::Single, _) => SmallFactors::None,
+            (Scales::Nested, true) => SmallFactors::ScaleAndMinimum,
+            (Scales::Nested, false) => SmallFactors::TwoRuns,
+            (Scales::NestedHalves, true) => SmallFactors::TwoOfEach,
+            (Scales::NestedHalves, false) => SmallFactors::TwoScales,
+        }
     }
 
     /// Lines before a block's first run.
+    #[inline(always)]
     pub const fn header_lines(self) -> usize {
-        1 + (self.scales == F32_SCALES) as usize + self.min as usize
+        1 + matches!(self.scales, Scales::Single) as usize + self.has_minimum() as usize
     }
 
-    /// Lines before a run's codes.
-    pub const fn sub_scale_lines(self) -> usize {
-        (self.scales == SUB_SCALES) as usize
+    /// Lines of codes in a run.
+    #[inline(always)]
+    pub const fn code_lines(self) -> usize {
+        2 * self.bits
     }
 
-    pub const fn run_lines(self) -> usize {
-        self.sub_scale_lines() + 2 * self.bits
+    /// Runs that share a line of small factors.
+    #[inline(always)]
+    pub const fn sharing_runs(self) -> usize {
+        if matches!(self.small_factors(), SmallFactors::TwoRuns) { 2 } else { 1 }
+    }
+
+    /// Lines in those runs, the shared one included.
+    #[inline(always)]
+    const fn sharing_lines(self) -> usize {
+        self.scales.are_nested() as usize + self.sharing_runs() * self.code_lines()
+    }
+
+    #[inline(always)]
+    pub const fn block_lines(self) -> usize {
+        self.header_lines() + self.scales.block_runs() / self.sharing_runs() * self.sharing_lines()
     }
 
     /// Lines in the whole blocks among the first `runs`: where the block of run `runs` starts.
+    #[inline(always)]
     pub const fn lines(self, runs: usize) -> usize {
-        runs / self.runs_per_block() * (self.header_lines() + self.runs_per_block() * self.run_lines())
+        runs / self.scales.block_runs() * self.block_lines()
     }
 
-    /// The line at which a run starts, counted from its block's start.
-    pub const fn run_start(self, run: usize) -> usize {
-        self.header_lines() + run % self.runs_per_block() * self.run_lines()
+    /// The line of a run's small factors, counted from its block's start.
+    #[inline(always)]
+    pub const fn small_factor_line(self, run: usize) -> usize {
+        self.header_lines() + run % self.scales.block_runs() / self.sharing_runs() * self.sharing_lines()
     }
 
-    /// Where a quad's codes lie among a run's code lines, as `(line, first bit, bits)`: first the
-    /// low part and then the high one, which may have no bits.
-    pub const fn fields(self, quad: usize, half: usize) -> [(usize, u32, u32); 2] {
+    /// A run's first line of codes, counted from its block's start.
+    #[inline(always)]
+    pub const fn first_code_line(self, run: usize) -> usize {
+        let first = self.small_factor_line(run) + self.scales.are_nested() as usize;
+        first + run % self.sharing_runs() * self.code_lines()
+    }
+
+    /// Where a quad has the low bits of its codes, and where the others, of which there may be none.
+    #[inline(always)]
+    pub const fn fields(self, quad: usize, half: usize) -> [Field; 2] {
         let index = 2 * quad + half;
-        if self.bits == 8 {
-            return [(index, 0, 8), (0, 0, 0)];
-        }
-        let high_bits = self.bits - 4;
-        let high = index * high_bits;
+        let low_len = 1 << self.bits.ilog2();
+        let high_len = self.bits - low_len;
+        let low = index * low_len;
+        let high = if high_len == 0 { 0 } else { 2 * QUADS * low_len + index * high_len };
         [
-            (quad, 4 * half as u32, 4),
-            ((QUADS + high / 8) % (2 * self.bits), (high % 8) as u32, high_bits as u32),
+            Field { line: low / 8, shift: (low % 8) as u32, len: low_len as u32 },
+            Field { line: high / 8, shift: (high % 8) as u32, len: high_len as u32 },
         ]
     }
 }

@@ -9,7 +9,9 @@ mod inputs;
 mod int;
 mod layout;
 mod matrix;
+mod packed;
 mod panels;
+mod rounding;
 mod run;
 mod tile;
 
@@ -21,17 +23,18 @@ use redpoll_core::backend::{Activation, Linear, MAX_GROUP};
 pub use self::matrix::Matrix;
 pub(crate) use self::{ahead::Upcoming, layout::PANEL, tile::Sums};
 use self::{
-    inputs::Prepared,
-    layout::{Codes, F16_SCALES, F32_SCALES, Layout, SUB_SCALES, quantized_types},
+    inputs::{DistinctInputs, Prepared},
+    layout::{Layout, with_kernel},
     panels::{Panels, Places},
-    run::{CHUNK_RUNS, UnpackedRun},
+    rounding::CHUNK_RUNS,
+    run::MOST_UNPACKED_LINES,
 };
 use crate::{
     Buffer, Cpu, Isa,
     buffer::SharedBuffer,
     isa::{Floats, LANES, Simd, prefetch},
     math::activate,
-    memory::{Line, Shared, grown},
+    memory::{Line, grown},
 };
 
 /// The most tokens in a task: enough to hide unpacking the weights, and few enough that their
@@ -39,14 +42,12 @@ use crate::{
 const TASK_TOKENS: usize = 128;
 /// The least work in a task, as lines of weights times tokens: a microsecond or so.
 const TASK_LINES: usize = 256;
-/// Inputs that one task prepares, at least.
-const TASK_INPUTS: usize = 8192;
 
 /// Rows of the output that are fetched early. They lie too far apart for the CPU to foresee.
 const ROWS_AHEAD: usize = 12;
 
 const SUMS_LINES: usize = TASK_TOKENS * size_of::<Sums>() / Line::BYTES;
-const SCRATCH_LINES: usize = SUMS_LINES + CHUNK_RUNS * size_of::<UnpackedRun>() / Line::BYTES;
+const SCRATCH_LINES: usize = SUMS_LINES + CHUNK_RUNS * MOST_UNPACKED_LINES;
 
 /// A [`Linear`] whose output the tasks share.
 struct Projection<'a> {
@@ -63,58 +64,37 @@ struct Projection<'a> {
     places_per_task: usize,
 }
 
+/// Runs the projections of `group`:
+///
+/// ```text
+/// job 1: for each distinct input, for each token:    compute its row, and round it if need be
+/// job 2: for each block of tokens, for each matrix, for each place (one panel, or a few):
+///            sums = panels · inputs
+///            output = gate · activation(sums + bias)
+/// ```
 pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
     assert!(group.len() <= MAX_GROUP);
-    let mut inputs: [Option<Prepared<'_>>; MAX_GROUP] = [None; MAX_GROUP];
+    let mut inputs = DistinctInputs::default();
     let mut projections: [Option<Projection<'_>>; MAX_GROUP] = Default::default();
-    let (mut distinct, mut lines, mut tasks, mut rows) = (0, 0, 0, None);
-    for (linear, projection) in group.iter_mut().zip(&mut projections) {
-        let matrix = linear.matrix;
-        let wanted = Prepared::new(linear.input, matrix.layout, lines);
-        assert_eq!((wanted.rows, wanted.columns), (*rows.get_or_insert(wanted.rows), matrix.columns));
-        let input =
-            inputs.iter().flatten().find(|input| input.serves(&wanted)).copied().unwrap_or_else(|| {
-                inputs[distinct] = Some(wanted);
-                (distinct, lines) = (distinct + 1, wanted.end());
-                wanted
-            });
-        let is_shaped = |buffer: &Buffer| (buffer.rows(), buffer.width()) == (input.rows, matrix.rows);
-        assert!((!linear.accumulate || is_shaped(linear.output)) && linear.gate.is_none_or(is_shaped));
-        let places = Places::new(matrix, &input, cpu.running_threads);
-        let places_per_task = TASK_LINES.div_ceil(places.most_lines() * input.rows.max(1));
-        let first_task = tasks;
-        tasks += places.count.div_ceil(places_per_task);
-        *projection = Some(Projection {
-            matrix,
-            places,
-            input,
-            bias: linear.bias.map(Buffer::values),
-            activation: linear.activation,
-            gate: linear.gate,
-            accumulate: linear.accumulate,
-            output: linear.output.share(input.rows, matrix.rows),
-            tasks: first_task..tasks,
-            places_per_task,
-        });
+    let mut tasks = 0;
+    for (linear, slot) in group.iter_mut().zip(&mut projections) {
+        let input = inputs.find_or_add(linear.input, linear.matrix.layout);
+        tasks = slot.insert(Projection::new(linear, input, tasks, cpu.running_threads)).tasks.end;
     }
-    let Some(rows @ 1..) = rows else { return };
-    let (isa, memory) = (cpu.isa, grown::<Line>(&mut cpu.inputs, lines));
+    let rows = inputs.rows();
+    if rows == 0 {
+        return;
+    }
+    let isa = cpu.isa;
+    let memory = grown::<Line>(&mut cpu.inputs, inputs.lines());
+    inputs.write(isa, &mut cpu.pool, memory);
 
-    let shared = Shared::new(memory);
-    let widest = inputs.iter().flatten().map(|input| input.columns).max().unwrap_or(1);
-    cpu.pool.run_ranges(rows * distinct, TASK_INPUTS.div_ceil(widest), |parts| {
-        dispatch!(isa, |s| for part in parts {
-            if let Some(input) = &inputs[part % distinct] {
-                // SAFETY: each row of each input is in one task, and inputs have their own lines.
-                unsafe { input.write_row(s, part / distinct, &shared) };
-            }
-        })
-    });
-
-    let (memory, blocks) = (&*memory, rows.div_ceil(TASK_TOKENS));
+    let memory = &*memory;
+    let blocks = rows.div_ceil(TASK_TOKENS);
     let block_rows = rows.div_ceil(blocks);
-    cpu.pool.run_with_scratch(blocks * tasks, SCRATCH_LINES, |task, scratch| {
-        let (block, task) = (task / tasks, task % tasks);
+    cpu.pool.run_with_scratch(blocks * tasks, SCRATCH_LINES, |index, scratch| {
+        let block = index / tasks;
+        let task = index % tasks;
         let rows = block * block_rows..rows.min((block + 1) * block_rows);
         for projection in projections.iter().flatten().filter(|projection| projection.tasks.contains(&task)) {
             let first = (task - projection.tasks.start) * projection.places_per_task;
@@ -126,7 +106,28 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
     });
 }
 
-impl Projection<'_> {
+impl<'a> Projection<'a> {
+    fn new(linear: &'a mut Linear<'_, Cpu>, input: Prepared<'a>, first_task: usize, threads: usize) -> Self {
+        let matrix = linear.matrix;
+        assert_eq!(input.columns, matrix.columns);
+        let is_shaped = |buffer: &Buffer| (buffer.rows(), buffer.width()) == (input.rows, matrix.rows);
+        assert!((!linear.accumulate || is_shaped(linear.output)) && linear.gate.is_none_or(is_shaped));
+        let places = Places::new(matrix, &input, threads);
+        let places_per_task = TASK_LINES.div_ceil(places.most_lines() * input.rows.max(1));
+        Self {
+            matrix,
+            tasks: first_task..first_task + places.count.div_ceil(places_per_task),
+            places,
+            places_per_task,
+            input,
+            bias: linear.bias.map(Buffer::values),
+            activation: linear.activation,
+            gate: linear.gate,
+            accumulate: linear.accumulate,
+            output: linear.output.share(input.rows, matrix.rows),
+        }
+    }
+
     /// Computes some rows of the output for the panels at `place`.
     ///
     /// # Safety
@@ -143,8 +144,8 @@ impl Projection<'_> {
                 prefetch(bias.as_ptr().wrapping_add(panel * PANEL + LANES));
             }
         }
+        multiply(isa, self.matrix, &panels, sums, scratch);
         dispatch!(isa, |s| {
-            multiply(s, self.matrix.layout, &panels, sums, scratch);
             for (stream, panel) in self.places.indices(place).enumerate() {
                 let sums = &mut sums[stream * rows.len()..][..rows.len()];
                 // SAFETY: the caller has these alone.
@@ -193,21 +194,14 @@ impl Projection<'_> {
     }
 }
 
-/// Adds the products of `panels` to `sums`, on the kernel for `layout`.
-#[inline(always)]
-fn multiply<S: Simd>(s: S, layout: Layout, panels: &Panels<'_>, sums: &mut [Sums], scratch: &mut [Line]) {
-    macro_rules! table {
-        ($($name:ident $bits:literal $min:literal $scales:ident),*) => {
-            match layout {
-                Layout::F32 => float::multiply_panels::<S, float::F32>(s, panels, sums),
-                Layout::F16 => float::multiply_panels::<S, float::F16>(s, panels, sums),
-                Layout::BF16 => float::multiply_panels::<S, float::BF16>(s, panels, sums),
-                $(Layout::Codes(Codes { bits: $bits, min: $min, scales: $scales }) => {
-                    int::multiply::<S, $bits, $min, $scales>(s, panels, sums, cast_slice_mut(scratch));
-                })*
-                Layout::Codes(other) => unreachable!("no type is packed as {other:?}"),
-            }
-        };
+/// Adds the products of `panels` to `sums`, on the kernel for `matrix`.
+fn multiply(isa: Isa, matrix: &Matrix, panels: &Panels<'_>, sums: &mut [Sums], scratch: &mut [Line]) {
+    match matrix.layout {
+        Layout::F32 => dispatch!(isa, |s| float::multiply_panels::<_, float::F32>(s, panels, sums)),
+        Layout::F16 => dispatch!(isa, |s| float::multiply_panels::<_, float::F16>(s, panels, sums)),
+        Layout::BF16 => dispatch!(isa, |s| float::multiply_panels::<_, float::BF16>(s, panels, sums)),
+        Layout::Codes(kernel) => dispatch_dot!(isa, |s| {
+            with_kernel!(kernel, K => int::multiply::<_, K>(s, panels, matrix.table(), sums, scratch))
+        }),
     }
-    quantized_types!(table);
 }

@@ -31,7 +31,8 @@ pub(super) struct Places<'a> {
 
 impl<'a> Places<'a> {
     pub fn new(matrix: &'a Matrix, input: &Prepared<'_>, threads: usize) -> Self {
-        let (panels, panel_lines) = (matrix.panels(), matrix.panel(0).len());
+        let panels = matrix.panels();
+        let panel_lines = matrix.panel(0).len();
         let is_streamed = input.rows <= STREAMED_TOKENS
             && threads <= STREAMED_THREADS
             && panels >= STREAMS * SHORTEST_STREAM * threads;
@@ -76,8 +77,8 @@ impl<'a> Places<'a> {
         memory: &'a [Line],
     ) -> Panels<'a> {
         let (first, count) = self.first_and_count(place);
-        let (lines, stride) =
-            (&self.lines[first * self.panel_lines..], self.stream_panels * self.panel_lines);
+        let lines = &self.lines[first * self.panel_lines..];
+        let stride = self.stream_panels * self.panel_lines;
         Panels { lines, count, stride, places: self, input, rows, memory }
     }
 }
@@ -130,7 +131,8 @@ impl Panels<'_> {
     #[inline(always)]
     pub fn for_each_chunk(&self, sums: &mut [Sums], mut multiply: impl FnMut(Chunk<'_>, &mut [Sums])) {
         let Places { panel_lines, chunk_lines, .. } = *self.places;
-        let (chunk_columns, tokens) = (self.input.chunk_columns(), self.rows.len());
+        let chunk_columns = self.input.chunk_columns();
+        let tokens = self.rows.len();
         let lead = if self.count == 1 && tokens == 1 { self.lead() } else { chunk_lines };
         for chunk in 0..self.input.chunks() {
             let at = chunk * chunk_lines;

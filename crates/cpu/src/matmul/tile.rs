@@ -11,6 +11,8 @@ pub(super) trait Tile<S: Simd> {
     type Inputs;
     /// The most tokens whose sums fit in registers.
     const TOKENS: usize;
+    /// The largest tile for the tokens that are left over. Each size is more code to compile.
+    const LEFT_OVER: usize;
 
     /// Adds the products with `T` tokens to `sums`, through [`Simd::enter`].
     fn multiply<const T: usize>(&self, s: S, inputs: &[Self::Inputs; T], sums: &mut [Sums; T]);
@@ -22,12 +24,12 @@ pub(super) const fn passes<S: Simd>(tokens: usize) -> usize {
     if S::TILES.roomy || tokens <= 2 { 1 } else { 2 }
 }
 
-/// Multiplies `tile` with every token, in the largest groups that fit.
+/// Multiplies `tile` with every token, in the largest tiles that fit.
 #[inline(always)]
 pub(super) fn sweep<S: Simd, K: Tile<S>>(s: S, tile: &K, mut inputs: &[K::Inputs], mut sums: &mut [Sums]) {
     macro_rules! in_groups_of {
         ($($tokens:literal)*) => {$(
-            if const { $tokens == K::TOKENS || ($tokens < K::TOKENS && matches!($tokens, 1..=4 | 8)) } {
+            if const { $tokens == K::TOKENS || ($tokens < K::TOKENS && $tokens <= K::LEFT_OVER && $tokens != 6) } {
                 let (groups, other_inputs) = inputs.as_chunks::<$tokens>();
                 let (group_sums, other_sums) = sums.as_chunks_mut::<$tokens>();
                 for (inputs, sums) in groups.iter().zip(group_sums) {

@@ -130,6 +130,23 @@ fn a_token_that_is_not_finite_spoils_no_other() {
     }
 }
 
+#[test]
+fn one_nan_in_any_column_reaches_every_output_of_its_token() {
+    let (mut rig, mut rng) = (Rig::new(), Rng::new(10));
+    let mut x = Table::normal(&mut rng, 32, 256);
+    // Each token has its NaN in another lane.
+    (0..32).for_each(|token| x.values[token * 256 + token % 8 * 32 + token] = f32::NAN);
+    for dtype in every_dtype() {
+        let weights = Stored::random(&mut rng, dtype, 1, 256);
+        rig.check(dtype, &exactly(&[1.0; 33]), |cpu| {
+            let matrix = weights.upload(cpu);
+            let [together, alone] =
+                [x.buffer(), x.pick(&[5])].map(|x| product(cpu, &matrix, &x, Activation::Identity));
+            together.iter().chain(&alone).map(|value| f32::from(value.is_nan())).collect()
+        });
+    }
+}
+
 /// Sends each value of a matrix with one column through `activation`.
 fn activate(cpu: &mut Cpu, column: &Stored, activation: Activation) -> Vec<f32> {
     let matrix = column.upload(cpu);

@@ -87,12 +87,13 @@ fn a_panic_reaches_the_caller_and_the_pool_survives() {
         let task = || {
             if (thread::current().id() == caller) == in_caller {
                 // Unlike `panic!`, this prints nothing.
-                resume_unwind(Box::new(()));
+                resume_unwind(Box::new("the cause"));
             }
             thread::sleep(Duration::from_millis(2));
             finished.fetch_add(1, Relaxed);
         };
-        assert!(catch_unwind(AssertUnwindSafe(|| on_every_thread(&mut pool, task))).is_err());
+        let panic = catch_unwind(AssertUnwindSafe(|| on_every_thread(&mut pool, task))).unwrap_err();
+        assert_eq!(panic.downcast_ref(), Some(&"the cause"));
         assert_eq!(
             finished.load(Relaxed),
             if in_caller { threads - 1 } else { 1 },

@@ -2,9 +2,9 @@
 
 use half::{bf16, f16};
 use redpoll_core::{
-    DType,
+    ALL_TYPES, DType, Scales,
     backend::{Backend, Weights},
-    blocks::dequantize,
+    blocks::{Blocks, Run, Scale, dequantize},
 };
 use redpoll_cpu::{Cpu, Matrix};
 use redpoll_testkit::Rng;
@@ -12,7 +12,7 @@ use redpoll_testkit::Rng;
 use crate::rig::{Expected, Table, dot, widen};
 
 pub fn every_dtype() -> impl Iterator<Item = DType> {
-    DType::NAMED.iter().copied().chain([DType::Q8_F32])
+    ALL_TYPES.iter().copied()
 }
 
 /// A stored matrix, and the values that it stands for.
@@ -92,25 +92,28 @@ fn write_block(rng: &mut Rng, dtype: DType, fill: Option<u8>, block: &mut [u8]) 
         DType::BF16 => return block.copy_from_slice(&bf16::from_f32(rng.normal()).to_le_bytes()),
         _ => block.fill_with(|| fill.unwrap_or_else(|| rng.bits() as u8)),
     }
-    // Where each float factor is, with the most that it multiplies, and where the sub-scales are.
-    let (factors, sub_scales): (&[(usize, f32)], _) = match dtype {
-        DType::Q4_0 => (&[(0, 8.0)], 0..0),
-        DType::Q4_1 => (&[(0, 15.0), (2, 1.0)], 0..0),
-        DType::Q5_0 => (&[(0, 16.0)], 0..0),
-        DType::Q5_1 => (&[(0, 31.0), (2, 1.0)], 0..0),
-        DType::Q8_0 | DType::Q8_F32 => (&[(0, 128.0)], 0..0),
-        DType::Q4_K => (&[(0, 15.0 * 63.0), (2, 63.0)], 4..16),
-        DType::Q5_K => (&[(0, 31.0 * 63.0), (2, 63.0)], 4..16),
-        DType::Q6_K => (&[(208, 32.0 * 128.0)], 192..208),
-        other => panic!("{other} needs a block layout here"),
-    };
-    block[sub_scales].fill_with(|| rng.bits() as u8);
-    for &(at, reach) in factors {
-        let factor = rng.uniform(0.5, 2.0) / reach * [1.0, -1.0][rng.below(2)];
-        match dtype {
-            DType::Q8_F32 => block[..4].copy_from_slice(&factor.to_le_bytes()),
-            _ => block[at..at + 2].copy_from_slice(&f16::from_f32(factor).to_le_bytes()),
-        }
+    let blocks = Blocks::of(dtype);
+    let coding = blocks.coding;
+    let mut noise = vec![0; block.len()];
+    noise.fill_with(|| rng.bits() as u8);
+    // Only the codes are the block's own. Its small factors are random, and its float ones are chosen.
+    let mut runs: Vec<_> = (0..coding.scales.block_runs())
+        .map(|part| Run { codes: blocks.read(block, part).codes, ..blocks.read(&noise, part) })
+        .collect();
+    let size = |integers: &[i8]| integers.iter().map(|&x| f32::from(x).abs()).fold(1.0, f32::max);
+    let most = |of: &dyn Fn(&Run) -> f32| runs.iter().map(of).fold(1.0, f32::max);
+    let mut factor = |reach: f32| rng.uniform(0.5, 2.0) / reach * [1.0, -1.0][rng.below(2)];
+    let scale =
+        factor(most(&|run| size(&coding.levels_of(run.codes)) * size(&run.sub_scales)) * coding.unit());
+    let min = factor(most(&|run| size(&run.sub_mins)));
+    block.fill(0);
+    for (part, run) in runs.iter_mut().enumerate() {
+        run.scale = match coding.scales {
+            Scales::Single => Scale::Single(scale),
+            _ => Scale::Half(f16::from_f32(scale)),
+        };
+        run.min = f16::from_f32(min);
+        blocks.write(run, block, part);
     }
 }
 
@@ -122,5 +125,18 @@ fn a_matrix_unpacks_to_the_bytes_that_it_was_packed_from() {
         let mut bytes = vec![0; stored.bytes.len() - 1];
         stored.upload(&mut cpu).unpack(&mut bytes, cpu.pool());
         assert!(bytes == stored.bytes[1..], "{dtype}");
+    }
+}
+
+#[test]
+fn a_matrix_stays_near_its_stored_size_or_says_what_it_is_widened_to() {
+    let (mut rng, mut cpu) = (Rng::new(10), Cpu::new(redpoll_cpu::Isa::best(), 1));
+    for dtype in every_dtype() {
+        let stored = dtype.bytes_for(32 * 256).unwrap() as u64;
+        let packed = Stored::random(&mut rng, dtype, 32, 256).upload(&mut cpu).bytes() as u64;
+        match dtype.widened_bytes(stored) {
+            Some(widened) => assert_eq!(packed, widened, "{dtype}"),
+            None => assert!(packed * 100 <= stored * 104, "{dtype}: {packed} of {stored}"),
+        }
     }
 }

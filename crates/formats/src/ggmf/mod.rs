@@ -4,7 +4,7 @@ mod write;
 
 use std::path::Path;
 
-use redpoll_core::DType;
+use redpoll_core::{DType, stored_type};
 pub(crate) use write::type_id;
 pub use write::{is_quantizable, write};
 
@@ -74,7 +74,9 @@ impl File {
 /// The type with the given id among `names`, or an error of `kind`.
 pub(crate) fn dtype_of(id: u32, names: &[&str], kind: ErrorKind) -> Result<DType> {
     match names.get(id as usize) {
-        Some(name) => name.parse().map_err(|_| Error::new(kind, format!("type {name} is not supported"))),
+        Some(name) => {
+            stored_type(name).ok_or_else(|| Error::new(kind, format!("type {name} is not supported")))
+        }
         None => Err(Error::new(kind, format!("type {id} is unknown"))),
     }
 }

@@ -62,6 +62,7 @@ impl File {
     /// choice of tensors. The work waits for [`write`](Self::write).
     pub fn quantized(&self, dtype: DType) -> Result<Self> {
         ensure!(dtype.is_quantized(), Unsupported, "{dtype} is not a quantized type");
+        ensure!(DType::NAMED.contains(&dtype), Unsupported, "Redpoll does not quantize to {dtype}");
         ggmf_type_id(dtype)?;
         let present = self.header.dtype;
         ensure!(!present.is_quantized(), Unsupported, "the model is already quantized, to {present}");

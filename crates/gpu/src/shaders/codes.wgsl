@@ -1,9 +1,10 @@
 // Quantized matrices: codes of BITS bits, of which ZERO stands for zero, and factors in the form
-// SCALES. A step is a run of 32 columns; see layout.rs.
+// SCALES, for GROUPS groups in a step. A step is a run of 32 columns; see layout.rs.
 
 const HALF = 0u;
 const HALF_AND_MIN = 1u;
 const SINGLE = 2u;
+const NESTED_NIBBLES = 4u;
 const STEP_QUADS = 8u;
 
 @group(3) @binding(0) var<storage, read> weights: array<vec4<u32>>;
@@ -14,11 +15,12 @@ struct Codes {
     second: vec4<u32>,
 }
 
-// A lane for each row. Only 6-bit codes have a different scale for the second half.
+// A lane for each row. The two halves of a run differ only if there are two GROUPS.
 struct Factors {
     first: vec4<f32>,
     second: vec4<f32>,
     offset: vec4<f32>,
+    second_offset: vec4<f32>,
 }
 
 // One step of a band's 4 rows.
@@ -57,6 +59,11 @@ fn small_integers(words: vec4<u32>, shift: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(words << vec4(24u - shift)) >> vec4(24u));
 }
 
+// The four bits that start at bit `shift` of each lane.
+fn nibbles(words: vec4<u32>, shift: u32) -> vec4<f32> {
+    return vec4<f32>((words >> vec4(shift)) & vec4(15u));
+}
+
 fn load_codes(band: u32, row: u32, step: u32, steps: u32) -> Codes {
     let at = band + step;
     let words = weights[at + row * steps];
@@ -80,25 +87,35 @@ fn load_factors(band: u32, step: u32, steps: u32) -> Factors {
     let plane = band + BITS * steps;
     if SCALES == SINGLE {
         let scale = bitcast<vec4<f32>>(weights[plane + step]);
-        return Factors(scale, scale, vec4(0.0));
+        return Factors(scale, scale, vec4(0.0), vec4(0.0));
     }
     if SCALES == HALF_AND_MIN {
         let words = weights[plane + step];
-        return Factors(halves(words, 0u), halves(words, 0u), halves(words, 16u));
+        return Factors(halves(words, 0u), halves(words, 0u), halves(words, 16u), halves(words, 16u));
     }
     let words = weights[plane + step / 2u];
     let shift = step % 2u * 16u;
     if SCALES == HALF {
-        return Factors(halves(words, shift), halves(words, shift), vec4(0.0));
+        return Factors(halves(words, shift), halves(words, shift), vec4(0.0), vec4(0.0));
     }
-    // The K types: two small integers for the run, and two halves for each 8 runs.
+    // Nested scales: small integers for the run, and two halves for each 8 runs.
     let outer = weights[plane + steps / 2u + step / 8u];
-    let scale = halves(outer, 0u) * small_integers(words, shift);
-    let other = small_integers(words, shift + 8u);
-    if BITS == 6u {
-        return Factors(scale, halves(outer, 0u) * other, vec4(0.0));
+    let outer_scale = halves(outer, 0u) * UNIT;
+    let outer_offset = halves(outer, 16u);
+    if SCALES == NESTED_NIBBLES {
+        return Factors(
+            outer_scale * nibbles(words, shift),
+            outer_scale * nibbles(words, shift + 8u),
+            -outer_offset * nibbles(words, shift + 4u),
+            -outer_offset * nibbles(words, shift + 12u),
+        );
     }
-    return Factors(scale, scale, halves(outer, 16u) * other);
+    let scale = outer_scale * small_integers(words, shift);
+    let other = small_integers(words, shift + 8u);
+    if HAS_MINIMUM {
+        return Factors(scale, scale, outer_offset * other, outer_offset * other);
+    }
+    return Factors(scale, outer_scale * other, vec4(0.0), vec4(0.0));
 }
 
 fn load_block(band: u32, step: u32, steps: u32) -> Block {
@@ -125,14 +142,17 @@ fn accumulate(sum: vec4<f32>, block: Block, x: Inputs) -> vec4<f32> {
     let first = dots(block.a.first, block.b.first, block.c.first, block.d.first, x.codes.first);
     let second = dots(block.a.second, block.b.second, block.c.second, block.d.second, x.codes.second);
     var scaled: vec4<f32>;
-    if BITS == 6u {
+    if GROUPS == 2u {
         scaled = block.factors.first * (vec4<f32>(first) - ZERO * x.totals.y)
             + block.factors.second * (vec4<f32>(second) - ZERO * x.totals.z);
     } else {
         scaled = block.factors.first * (vec4<f32>(first + second) - ZERO * (x.totals.y + x.totals.z));
     }
-    // The types that have a minimum are those whose codes are unsigned and start at zero.
-    if ZERO == 0.0 && BITS < 8u {
+    if HAS_MINIMUM && GROUPS == 2u {
+        let offsets = block.factors.offset * x.totals.y + block.factors.second_offset * x.totals.z;
+        return sum + (scaled + offsets) * x.totals.x;
+    }
+    if HAS_MINIMUM {
         return sum + scaled * x.totals.x + block.factors.offset * x.totals.w;
     }
     return sum + scaled * x.totals.x;
@@ -144,5 +164,6 @@ fn load_values(band: u32, row: u32, step: u32, steps: u32, quad: u32) -> vec4<f3
     let factors = load_factors(band, step, steps);
     let word = select(codes.first, codes.second, quad >= 4u)[quad % 4u];
     let scale = select(factors.first, factors.second, quad >= 4u)[row];
-    return scale * (signed_bytes(word) - ZERO) + factors.offset[row];
+    let offset = select(factors.offset, factors.second_offset, quad >= 4u)[row];
+    return scale * (signed_bytes(word) - ZERO) + offset;
 }

@@ -1,18 +1,16 @@
 //! Matrices of random codes and factors, which cover more than a quantizer would choose.
 
-use std::array;
-
 use half::f16;
 use redpoll_core::{
-    DType,
+    ALL_TYPES, DType, Scales,
     backend::{Backend, BackendError, Weights},
-    blocks::{RUN, Run, Scale},
-    quantize::{Rounding, quantize, write_run},
+    blocks::{Blocks, RUN, Run, Scale},
+    quantize::{Rounding, quantize},
 };
 use redpoll_testkit::Rng;
 
 pub fn every_dtype() -> impl Iterator<Item = DType> {
-    DType::NAMED.iter().copied().chain([DType::Q8_F32])
+    ALL_TYPES.iter().copied()
 }
 
 pub struct Stored {
@@ -46,30 +44,22 @@ impl Stored {
 }
 
 fn write_block(rng: &mut Rng, dtype: DType, block: &mut [u8]) {
-    let (levels, sub_levels) = match dtype {
-        DType::Q4_0 | DType::Q4_1 => (16, 1),
-        DType::Q5_0 | DType::Q5_1 => (32, 1),
-        DType::Q4_K => (16, 64),
-        DType::Q5_K => (32, 64),
-        DType::Q6_K => (64, 256),
-        _ => (256, 1),
-    };
-    let scale = rng.uniform(-4.0, 4.0) / (levels * sub_levels) as f32;
-    let min = f16::from_f32(rng.uniform(-1.0, 1.0) / sub_levels as f32);
-    for index in 0..dtype.block_len() / RUN {
-        let run = Run {
-            codes: array::from_fn(|_| rng.below(levels) as u8),
-            zero: 0,
-            scale: if dtype == DType::Q8_F32 {
-                Scale::Single(scale)
-            } else {
-                Scale::Half(f16::from_f32(scale))
-            },
-            sub_scales: array::from_fn(|_| rng.below(sub_levels) as i8),
-            min,
-            sub_min: -(rng.below(sub_levels.min(64)) as i8),
+    let blocks = Blocks::of(dtype);
+    let coding = blocks.coding;
+    let noise: Vec<_> = block.iter().map(|_| rng.bits() as u8).collect();
+    let mut runs: Vec<_> = (0..coding.scales.block_runs()).map(|part| blocks.read(&noise, part)).collect();
+    let size = |integers: &[i8]| integers.iter().map(|&x| f32::from(x).abs()).fold(1.0, f32::max);
+    let most = |of: &dyn Fn(&Run) -> f32| runs.iter().map(of).fold(1.0, f32::max);
+    let reach = most(&|run| size(&coding.levels_of(run.codes)) * size(&run.sub_scales)) * coding.unit();
+    let scale = rng.uniform(-2.0, 2.0) / reach;
+    let min = rng.uniform(-1.0, 1.0) / most(&|run| size(&run.sub_mins));
+    for (part, run) in runs.iter_mut().enumerate() {
+        run.scale = match coding.scales {
+            Scales::Single => Scale::Single(scale),
+            _ => Scale::Half(f16::from_f32(scale)),
         };
-        write_run(dtype, &run, block, index);
+        run.min = f16::from_f32(min);
+        blocks.write(run, block, part);
     }
 }
 
