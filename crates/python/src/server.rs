@@ -1,7 +1,7 @@
-//! The OpenAI server, for a Ray Serve replica to forward to.
+//! The server, for a Ray Serve replica to forward to.
 
 use pyo3::prelude::*;
-use redpoll_server::{Error, Options};
+use redpoll_server::{Error, Models, Options};
 
 use crate::{
     error::{OrRaise, invalid, other},
@@ -27,16 +27,19 @@ impl Server {
     ) -> PyResult<Self> {
         let mut options = Options::default();
         options.address.set_port(0);
-        options.model_name = model_name;
         options.api_key = api_key;
         options.allowed_hosts = allowed_hosts;
         options.allowed_origins = allowed_origins;
         options.max_body_bytes = max_body_bytes;
         options.max_batch = model.max_batch;
-        let threads = py.detach(|| model.with_runner(|runner| Ok(runner.threads()))).or_raise()?;
-        let model = model.model.clone();
-        let scheduler = move || redpoll::Scheduler::new(&model, threads).cache(&Default::default());
-        match py.detach(|| redpoll_server::Server::start(scheduler, options)) {
+        let engine = model.options.clone();
+        let models = Models::One { name: model_name, model: model.model.clone(), states: Vec::new() };
+        let start = || {
+            let server = redpoll_server::Server::start(engine, options)?;
+            server.open(models)?;
+            Ok(server)
+        };
+        match py.detach(start) {
             Ok(server) => Ok(Self(server)),
             Err(Error::Options(message)) => Err(invalid(message)),
             Err(Error::Model(error)) => Err(error).or_raise(),

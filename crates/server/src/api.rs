@@ -1,34 +1,70 @@
-//! OpenAI's requests and responses, to and from the library's.
+//! Each API's requests and replies, to and from the library's.
 
-mod body;
-mod chat;
-mod completions;
-mod embeddings;
-mod fields;
-mod generate;
-mod messages;
-mod models;
+pub mod anthropic;
+mod events;
+mod history;
+mod logprobs;
+pub mod ollama;
+pub mod openai;
+mod reply;
+pub mod responses;
 mod sampling;
-mod usage;
+pub mod tokenize;
+mod tools;
+mod vectors;
 
-use redpoll::Tokenizer;
+use std::{sync::Arc, time::SystemTime};
 
-pub use self::{
-    chat::Chat,
-    completions::Completions,
-    embeddings::embed,
-    generate::generate,
-    models::{describe_model, list_models},
+use axum::{
+    body::Bytes,
+    http::header,
+    response::{IntoResponse, Response},
 };
+use redpoll::Reservation;
+use serde::Serialize;
 
-/// The most alternatives for a token's log-probability, as at OpenAI.
-const MAX_ALTERNATIVES: usize = 20;
+pub use self::reply::{count_tokens, generate};
+use crate::{app::App, catalog::Entry, error::Result, helpers::Lane};
 
-/// A token as log-probabilities show it. OpenAI spells out bytes that are not whole characters.
-fn token_text(tokenizer: &Tokenizer, id: u32, bytes: &[u8]) -> String {
-    match (tokenizer.control_name(id), str::from_utf8(bytes)) {
-        (Some(name), _) => name.into(),
-        (None, Ok(text)) => text.into(),
-        (None, Err(_)) => bytes.iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}")),
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("replies have only strings as keys")
+}
+
+/// Text that counts against the memory budget until the client has read it, or has left.
+fn held(mut text: String, mut memory: Reservation) -> Result<Bytes> {
+    struct Held(String, #[expect(dead_code, reason = "dropping it frees the memory")] Reservation);
+
+    impl AsRef<[u8]> for Held {
+        fn as_ref(&self) -> &[u8] {
+            self.0.as_bytes()
+        }
     }
+
+    text.shrink_to_fit();
+    memory.resize(text.len() as u64)?;
+    Ok(Bytes::from_owner(Held(text, memory)))
+}
+
+fn json_response(json: Bytes) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
+}
+
+/// A time as RFC 3339 writes it.
+fn timestamp(time: SystemTime) -> String {
+    jiff::Timestamp::try_from(time).unwrap_or_default().to_string()
+}
+
+/// The models as they are now, which can mean reading the disk.
+async fn listing(app: &Arc<App>) -> Result<Vec<Entry>> {
+    let shared = app.clone();
+    let list = move || {
+        shared.catalog()?.refresh();
+        let entries = shared.catalog()?.entries();
+        // The first time, this reads a model's tokenizer, which the thread that serves HTTP must not.
+        for entry in &entries {
+            entry.has_chat_template();
+        }
+        Ok(entries)
+    };
+    app.helpers.run(Lane::Quick, list).await
 }

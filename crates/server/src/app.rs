@@ -1,64 +1,64 @@
 //! What every handler shares.
 
 use std::{
-    mem,
-    sync::{Arc, mpsc::Sender},
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, OnceLock},
     time::{SystemTime, UNIX_EPOCH},
 };
 
 use axum::http::StatusCode;
-use redpoll::{Model, State, Tokenizer};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use redpoll::{Engine, Reservation};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
-    Options,
+    Error, Models, Options,
+    api::responses::Store,
+    catalog::Catalog,
     error::{ApiError, Result},
-    log::Log,
+    helpers::Helpers,
+    incoming::Uploads,
     metrics::Metrics,
-    worker::Job,
 };
 
-/// Room in the batch or the queue, for one choice or one request for embeddings.
+/// Room in the batch or the queue, for one choice or one request of another kind.
 pub type Place = OwnedSemaphorePermit;
 
+/// One reply may take this fraction of the memory budget, so that it leaves room to answer others.
+const REPLY_SHARE: u64 = 4;
+
 pub struct App {
-    pub model: Model,
-    pub tokenizer: Tokenizer,
-    pub has_chat_template: bool,
+    pub engine: Engine,
     pub options: Options,
-    pub states: Vec<(String, Arc<State>)>,
     pub metrics: Arc<Metrics>,
-    pub log: Log,
-    pub started: u64,
-    jobs: Sender<Job>,
+    pub helpers: Helpers,
+    pub uploads: Uploads,
+    pub responses: Store,
+    catalog: OnceLock<Catalog>,
     places: Arc<Semaphore>,
 }
 
 impl App {
-    pub fn new(
-        model: Model,
-        mut options: Options,
-        jobs: Sender<Job>,
-        metrics: Arc<Metrics>,
-        log: Log,
-    ) -> redpoll::Result<Self> {
-        let states = mem::take(&mut options.states).into_iter().map(|(name, state)| (name, Arc::new(state)));
-        Ok(Self {
-            tokenizer: model.tokenizer()?.clone(),
-            has_chat_template: model.has_chat_template()?,
-            states: states.collect(),
+    pub fn new(engine: Engine, options: Options, metrics: Arc<Metrics>) -> Self {
+        Self {
+            helpers: Helpers::new(),
+            uploads: Uploads::new(options.max_body_bytes),
+            responses: Store::new(&engine),
+            catalog: OnceLock::new(),
             places: Arc::new(Semaphore::new(options.max_batch + options.max_queue)),
-            started: unix_time(),
-            model,
+            engine,
             options,
             metrics,
-            log,
-            jobs,
-        })
+        }
     }
 
-    pub fn state(&self, name: &str) -> Option<&Arc<State>> {
-        self.states.iter().find(|(known, _)| known == name).map(|(_, state)| state)
+    pub fn open(&self, models: Models) -> Result<(), Error> {
+        let catalog = Catalog::new(&self.engine, models)?;
+        self.catalog.set(catalog).map_err(|_| Error::Options("the server has its models already".into()))
+    }
+
+    pub fn catalog(&self) -> Result<&Catalog> {
+        let loading = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "loading", "the model is loading");
+        self.catalog.get().ok_or_else(loading)
     }
 
     /// Never waits: a client is better told at once that the queue is full.
@@ -69,22 +69,25 @@ impl App {
         })
     }
 
-    pub fn submit(&self, job: Job) -> Result<()> {
-        self.jobs.send(job).map_err(|_| ApiError::lost())
-    }
-}
-
-/// Does slow work away from the thread that serves HTTP, unless the client has left before its turn.
-pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let (sender, result) = oneshot::channel();
-    tokio::task::spawn_blocking(move || {
-        if !sender.is_closed() {
-            let _ = sender.send(work());
+    /// Counts `bytes` of a reply against the memory budget, in place of what `memory` counted.
+    pub fn hold_reply(&self, memory: &mut Reservation, bytes: usize) -> Result<()> {
+        let budget = self.engine.memory_limit();
+        if bytes as u64 > budget / REPLY_SHARE {
+            let message = format!(
+                "the reply needs more than 1/{REPLY_SHARE} of the memory budget of {} MiB; ask for less at once",
+                budget >> 20
+            );
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, "memory_limit", message));
         }
-    });
-    result.await.map_err(|_| ApiError::lost())?
+        Ok(memory.resize(bytes as u64)?)
+    }
 }
 
 pub fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+}
+
+/// Sixteen hexadecimal digits, which other clients cannot predict: the hasher's keys are secret.
+pub fn new_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(()))
 }

@@ -1,92 +1,123 @@
-//! Failures, in OpenAI's shape.
+//! Failures. Each dialect gives them its own shape.
 
 use std::fmt::Display;
 
 use axum::{
-    Json,
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
 use redpoll::ErrorKind;
-use serde_json::{Value, json};
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
-#[derive(Debug)]
+/// The most characters of a client's text, or of a message that may quote it, in an error.
+const MAX_PARAM_CHARS: usize = 100;
+const MAX_PROBLEM_CHARS: usize = 380;
+
+#[derive(Clone, Debug)]
 pub struct ApiError {
-    status: StatusCode,
-    code: &'static str,
-    message: String,
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
     /// The path of the field at fault, such as `messages[0].role`.
-    param: Option<String>,
+    pub param: Option<String>,
+    /// What the log says. Unlike the message it has no text of the client's, and it may name files.
+    pub cause: String,
 }
 
 impl ApiError {
+    /// `message` must quote nothing of the client's.
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self { status, code, message: message.to_string(), param: None }
+        let message = message.to_string();
+        Self { status, code, cause: message.clone(), message, param: None }
     }
 
+    /// `param` must start with a name that the server knows.
     pub fn invalid(param: &str, problem: impl Display) -> Self {
-        let error = Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("`{param}`: {problem}"));
-        Self { param: Some(param.into()), ..error }
+        let cause = format!("the field `{}`", param.split(['.', '[']).next().unwrap_or_default());
+        let param = shortened(param, MAX_PARAM_CHARS);
+        let message = format!("`{param}`: {}", shortened(&problem.to_string(), MAX_PROBLEM_CHARS));
+        Self { status: StatusCode::BAD_REQUEST, code: "invalid_value", message, param: Some(param), cause }
+    }
+
+    pub fn missing(param: &str) -> Self {
+        Self::invalid(param, "is required").with_code("missing_field")
+    }
+
+    pub fn unsupported(param: &str, problem: impl Display) -> Self {
+        Self::invalid(param, problem).with_code("unsupported_parameter")
     }
 
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code, ..self }
     }
 
-    /// The work for a request panicked, and dropped its channel.
+    pub fn with_cause(self, cause: impl Display) -> Self {
+        Self { cause: cause.to_string(), ..self }
+    }
+
+    /// The work for a request panicked.
     pub fn lost() -> Self {
         let message = "the server failed while it worked on this request";
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
     }
 
-    /// The library's verdict on a request whose prompt is in the field `prompt`.
-    pub fn refused(error: &redpoll::Error, prompt: &str) -> Self {
-        let param = match error.field() {
-            None | Some("prompt" | "messages") => prompt,
-            Some("guidance") => "cfg_scale",
-            Some("initial_state") => "state",
-            Some("json_schema") => "response_format",
-            Some("prompt_logprobs") => "logprobs",
-            Some("stop_token") => "stop_token_ids",
-            Some(field) => field,
-        };
+    /// The library's error, which blames the field `param` if the request is at fault.
+    pub fn about(param: &str, error: redpoll::Error) -> Self {
         match error.kind() {
-            ErrorKind::ContextFull => Self::invalid(param, error).with_code("context_length_exceeded"),
-            _ => Self::invalid(param, error),
+            ErrorKind::ContextFull => {
+                Self::invalid(param, &error).with_code("context_length_exceeded").with_cause(error)
+            }
+            ErrorKind::InvalidArgument | ErrorKind::Unsupported => Self::invalid(param, error),
+            _ => error.into(),
         }
     }
 
-    /// The failure of a request that had started to run.
-    pub fn failed(error: &redpoll::Error, prompt: &str) -> Self {
-        match error.kind() {
-            ErrorKind::InvalidArgument | ErrorKind::ContextFull => Self::refused(error, prompt),
-            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error),
+    pub fn log(&self, request: &str, route: &str) {
+        let (status, code, cause) = (self.status.as_u16(), self.code, self.cause.as_str());
+        if self.status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!(request, route, status, code, cause, "failed");
+        } else {
+            tracing::info!(request, route, status, code, cause, "refused");
         }
-    }
-
-    pub fn json(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::UNAUTHORIZED => "authentication_error",
-            StatusCode::FORBIDDEN => "permission_error",
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
 }
 
+/// An error of the library that is no field's fault.
+impl From<redpoll::Error> for ApiError {
+    fn from(error: redpoll::Error) -> Self {
+        let (status, code) = match error.kind() {
+            ErrorKind::OutOfMemory if error.is_transient() => (StatusCode::TOO_MANY_REQUESTS, "memory_full"),
+            ErrorKind::OutOfMemory => (StatusCode::BAD_REQUEST, "memory_limit"),
+            ErrorKind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, "model_error"),
+        };
+        Self::new(status, code, error)
+    }
+}
+
+/// The response has no body yet. It carries the error out to the router, which knows the route's dialect.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.json())).into_response();
-        let extra = match self.status {
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1"),
-            StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
-            _ => return response,
-        };
-        response.headers_mut().insert(extra.0, HeaderValue::from_static(extra.1));
+        let mut response = self.status.into_response();
+        let headers = response.headers_mut();
+        match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            }
+            StatusCode::UNAUTHORIZED => {
+                headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            }
+            _ => {}
+        }
+        response.extensions_mut().insert(self);
         response
+    }
+}
+
+fn shortened(text: &str, chars: usize) -> String {
+    match text.char_indices().nth(chars) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
     }
 }

@@ -26,6 +26,9 @@ use crate::app::App;
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 
+/// What hyper may hold of a connection's bytes in each direction, outside the memory budget.
+const BUFFER_BYTES: usize = 2 * MAX_HEADER_BYTES;
+
 /// The pause after `accept` fails, as it does for as long as descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -65,6 +68,7 @@ async fn converse(stream: TcpStream, router: Router, timeout: Duration, mut phas
     let serve = async {
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(timeout).max_header_size(MAX_HEADER_BYTES);
+        builder.max_buf_size(BUFFER_BYTES);
         let socket = TokioIo::new(Socket::new(&stream, timeout));
         let mut connection = pin!(builder.serve_connection(socket, TowerToHyperService::new(router)));
         tokio::select! {

@@ -1,12 +1,19 @@
-//! The OpenAI-compatible server of Redpoll.
+//! Redpoll's server for clients of OpenAI, Anthropic and Ollama.
 //!
-//! One thread runs the [`Scheduler`], and another all of HTTP, so that little is taken from the
-//! kernels. Parsing, tokenizing and compiling schemas happen on a few more, which hold up neither.
+//! The [`Engine`] steps on a thread of its own, and one more serves all of HTTP, so that little is taken
+//! from the kernels. Parsing, tokenizing, compiling schemas and loading models happen on a few helper
+//! threads, which hold up neither.
+//!
+//! A request is read by `incoming`, translated by its dialect in `api`, and run as a `generation`.
 
 mod api;
 mod app;
+mod catalog;
 mod error;
+mod generation;
+mod helpers;
 mod http;
+mod incoming;
 mod log;
 mod metrics;
 mod options;
@@ -14,7 +21,6 @@ mod os;
 mod page;
 #[cfg(test)]
 mod tests;
-mod worker;
 
 use std::{
     io,
@@ -23,14 +29,18 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use redpoll::Scheduler;
+use redpoll::{Engine, EngineOptions};
 use tokio::{runtime, sync::watch};
+/// For the lines that a front end adds to the [`Log`].
+pub use tracing::{info, warn};
 
-use crate::{app::App, http::Phase, log::Log, metrics::Metrics, worker::Worker};
-pub use crate::{options::Options, os::Signals};
-
-/// The most requests that are parsed and tokenized at once.
-const HELPER_THREADS: usize = 4;
+use crate::{app::App, http::Phase, metrics::Metrics};
+pub use crate::{
+    catalog::{Models, Offer},
+    log::{Log, LogFormat},
+    options::Options,
+    os::Signals,
+};
 
 /// Schemas and templates are walked recursively, so give them no less than a main thread has.
 const STACK_BYTES: usize = 16 << 20;
@@ -42,7 +52,7 @@ pub enum Error {
     /// An option makes no sense.
     #[error("{0}")]
     Options(String),
-    /// The scheduler or the tokenizer cannot be had.
+    /// The engine, or the model's tokenizer, cannot be had.
     #[error(transparent)]
     Model(#[from] redpoll::Error),
     /// The address is taken or forbidden.
@@ -54,48 +64,50 @@ pub enum Error {
 }
 
 /// A server that runs on threads of its own. Dropping it cancels its requests.
-#[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
+    app: Arc<App>,
     phase: watch::Sender<Phase>,
-    /// In the order in which they end.
-    threads: Vec<JoinHandle<()>>,
-    log: Log,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
-    /// Starts to serve the model of a scheduler. `make_scheduler` is called now, and again after a
-    /// panic in a step. No signal handler is installed.
-    pub fn start(
-        make_scheduler: impl Fn() -> redpoll::Result<Scheduler> + Send + 'static,
-        options: Options,
-    ) -> Result<Self, Error> {
+    /// Starts an engine and listens. Until [`open`](Self::open) is called, clients are told that the
+    /// model is loading. No signal handler is installed.
+    pub fn start(engine: EngineOptions, options: Options) -> Result<Self, Error> {
         options.check()?;
         let listener =
             TcpListener::bind(options.address).map_err(|error| Error::Listen(options.address, error))?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
         let runtime = (runtime::Builder::new_current_thread().enable_all())
-            .max_blocking_threads(HELPER_THREADS)
+            .max_blocking_threads(helpers::THREADS)
             .thread_name("redpoll-helper")
             .thread_stack_size(STACK_BYTES)
             .build()?;
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
 
-        let max_batch = options.max_batch;
-        let make_scheduler = move || Ok(make_scheduler()?.max_batch(max_batch));
-        let mut scheduler = make_scheduler()?;
-        let model = scheduler.runner().model().clone();
-        let (metrics, log) = (Arc::new(Metrics::new()), Log::start(options.log)?);
-        let (worker, jobs) = Worker::new(metrics.clone(), log.clone());
-        let app = Arc::new(App::new(model, options, jobs, metrics, log.clone())?);
+        let metrics = Arc::new(Metrics::new());
+        let counter = metrics.clone();
+        let engine = engine.max_batch(options.max_batch).own_thread(true);
+        let engine = Engine::new(&engine.on_step(move |stats| counter.count_step(stats)))?;
+        let app = Arc::new(App::new(engine, options, metrics));
 
         let (phase, watcher) = watch::channel(Phase::Serving);
-        let threads = vec![
-            spawn("redpoll-http", move || runtime.block_on(http::serve(listener, app, watcher)))?,
-            spawn("redpoll-steps", move || worker.run(scheduler, make_scheduler))?,
-        ];
-        Ok(Self { address, phase, threads, log })
+        let serving = http::serve(listener, app.clone(), watcher);
+        let thread = thread::Builder::new().name("redpoll-http".into()).stack_size(STACK_BYTES);
+        let thread = thread.spawn(move || runtime.block_on(serving))?;
+        Ok(Self { address, app, phase, thread: Some(thread) })
+    }
+
+    /// The engine, for loading models within its memory budget.
+    pub fn engine(&self) -> &Engine {
+        &self.app.engine
+    }
+
+    /// Begins to answer requests for these models. It can be called once.
+    pub fn open(&self, models: Models) -> Result<(), Error> {
+        self.app.open(models)
     }
 
     /// Where it listens, with the port that the system chose if 0 was asked for.
@@ -105,24 +117,21 @@ impl Server {
 
     /// Stops listening, and waits until the requests that it has accepted are answered.
     pub fn stop(mut self) {
-        self.log.line(format_args!("Stopping once the running requests have finished."));
+        tracing::info!("stopping once the running requests have finished");
         self.end(Phase::Draining);
     }
 
     fn end(&mut self, phase: Phase) {
         self.phase.send_replace(phase);
-        // A thread that panicked has said so already.
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        if let Some(thread) = self.thread.take() {
+            // A thread that panicked has said so already.
+            let _ = thread.join();
+        }
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         self.end(Phase::Aborting);
-        self.log.flush();
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(work)
 }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use redpoll::State;
+use redpoll::GenerateOptions;
 
 use crate::Error;
 
@@ -15,16 +15,16 @@ use crate::Error;
 pub struct Options {
     /// Where to listen: 127.0.0.1:8000 by default. Port 0 takes a free one.
     pub address: SocketAddr,
-    /// What clients are told that the model is called.
-    pub model_name: String,
-    /// The bearer token that every route but the page and `/health` then needs.
+    /// The key that every route but the page and `/health` then needs.
     pub api_key: Option<String>,
     /// Origins, such as `https://example.com`, whose pages may call the server. `*` is all.
     pub allowed_origins: Vec<String>,
     /// Host names that a server on loopback with no key answers to, besides `localhost`.
     pub allowed_hosts: Vec<String>,
-    /// Tuned states that a request can start from, by name.
-    pub states: Vec<(String, State)>,
+    /// The system message of a conversation that does not start with one.
+    pub system: Option<String>,
+    /// What a request's own options are put over.
+    pub defaults: GenerateOptions,
     /// Choices that are generated at once.
     pub max_batch: usize,
     /// Choices that may wait besides those.
@@ -33,24 +33,21 @@ pub struct Options {
     pub max_body_bytes: usize,
     /// How long a client may take over its headers or its body, or leave a reply unread.
     pub client_timeout: Duration,
-    /// Whether to write a line to stderr for each reply.
-    pub log: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         Self {
             address: (Ipv4Addr::LOCALHOST, 8000).into(),
-            model_name: "redpoll".into(),
             api_key: None,
             allowed_origins: Vec::new(),
             allowed_hosts: Vec::new(),
-            states: Vec::new(),
+            system: None,
+            defaults: GenerateOptions::default(),
             max_batch: 16,
             max_queue: 256,
             max_body_bytes: 4 << 20,
             client_timeout: Duration::from_secs(30),
-            log: false,
         }
     }
 }
@@ -61,8 +58,7 @@ impl Options {
         !self.address.ip().to_canonical().is_loopback()
     }
 
-    /// Fails as [`Server::start`](crate::Server::start) would if they make no sense.
-    pub fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         self.find_fault().map_err(Error::Options)
     }
 
@@ -84,13 +80,6 @@ impl Options {
         }
         if let Some(host) = self.allowed_hosts.iter().find(|host| host.contains([':', '/'])) {
             return Err(format!("{host:?} is not a host name such as example.com, with no port"));
-        }
-        let mut names = vec![&self.model_name];
-        for (name, _) in &self.states {
-            if names.contains(&name) {
-                return Err(format!("the name {name:?} is given twice"));
-            }
-            names.push(name);
         }
         Ok(())
     }

@@ -3,21 +3,23 @@
 use std::{
     io::{Read, Write},
     net::TcpStream,
-    sync::{atomic::Ordering, mpsc},
+    sync::mpsc,
 };
 
 use redpoll::Model;
 use redpoll_testkit::{RwkvSpec, Version};
 
 use super::*;
+use crate::helpers::{Helpers, Lane};
 
 #[test]
 fn dropping_a_server_cancels_its_requests_and_frees_its_port() {
     let model = Model::open(RwkvSpec::new(Version::V7).build().file(), &Default::default()).unwrap();
     let options = Options { address: "127.0.0.1:0".parse().unwrap(), ..Options::default() };
-    let server = Server::start(move || Ok(Scheduler::new(&model, 1)), options).unwrap();
-    let (address, body) =
-        (server.address(), r#"{"prompt":"a","max_tokens":131072,"ignore_eos":true,"stream":true}"#);
+    let server = Server::start(EngineOptions::default(), options).unwrap();
+    server.open(Models::One { name: "m".into(), model, states: Vec::new() }).unwrap();
+    let address = server.address();
+    let body = r#"{"prompt":"a","max_tokens":131072,"ignore_eos":true,"stream":true}"#;
     let mut client = TcpStream::connect(address).unwrap();
     write!(client, "POST /v1/completions HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
     let mut status = [0; 12];
@@ -32,23 +34,30 @@ fn dropping_a_server_cancels_its_requests_and_frees_its_port() {
 }
 
 #[test]
-fn health_fails_for_as_long_as_the_scheduler_is_down() {
-    let model = Model::open(RwkvSpec::new(Version::V7).build().file(), &Default::default()).unwrap();
-    let (metrics, log) = (Arc::new(Metrics::new()), Log::start(false).unwrap());
-    let app = Arc::new(App::new(model, Options::default(), mpsc::channel().0, metrics.clone(), log).unwrap());
-    let runtime = runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-    let (address, (phase, watcher)) = (listener.local_addr().unwrap(), watch::channel(Phase::Serving));
-    let thread = thread::spawn(move || runtime.block_on(http::serve(listener, app, watcher)));
-
-    for (is_down, status, word) in [(false, 200, "ok"), (true, 503, "unavailable"), (false, 200, "ok")] {
-        metrics.is_down.store(is_down, Ordering::SeqCst);
-        let (mut client, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
-        client.write_all(b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
-        client.read_to_string(&mut answer).unwrap();
-        assert!(answer.starts_with(&format!("HTTP/1.1 {status}")), "{answer}");
-        assert!(answer.contains(&format!("\"{word}\"")), "{answer}");
+fn slow_work_of_any_amount_leaves_a_thread_for_quick_work() {
+    let runtime =
+        runtime::Builder::new_current_thread().max_blocking_threads(helpers::THREADS).build().unwrap();
+    let helpers = Arc::new(Helpers::new());
+    let mut releases = Vec::new();
+    for lane in [Lane::Large, Lane::Schema, Lane::Disk].repeat(helpers::THREADS) {
+        let (release, released) = mpsc::channel::<()>();
+        releases.push(release);
+        let helpers = helpers.clone();
+        runtime.spawn(async move { helpers.run(lane, move || Ok(released.recv())).await });
     }
-    phase.send_replace(Phase::Aborting);
-    thread.join().unwrap();
+    let answer = runtime.block_on(async {
+        tokio::task::yield_now().await;
+        helpers.run(Lane::Quick, || Ok(7)).await
+    });
+    assert_eq!(answer.unwrap(), 7);
+    drop(releases);
+}
+
+#[test]
+fn a_panic_on_a_helper_fails_one_request_and_frees_its_thread() {
+    let runtime = runtime::Builder::new_current_thread().build().unwrap();
+    let helpers = Helpers::new();
+    let failure = runtime.block_on(helpers.run::<()>(Lane::Disk, || panic!("on purpose")));
+    assert_eq!(failure.unwrap_err().code, "internal_error");
+    assert_eq!(runtime.block_on(helpers.run(Lane::Disk, || Ok(7))).unwrap(), 7);
 }

@@ -9,6 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+import scripted
 from harness import Server, path_from, redpoll
 
 
@@ -28,7 +29,7 @@ def serve(models):
     with ExitStack() as stack:
 
         def start(*flags, model="rwkv7.bin", **settings):
-            server = Server(models / model, *flags, **settings)
+            server = Server(model and models / model, *flags, **settings)
             stack.callback(server.close)
             return server
 
@@ -74,6 +75,19 @@ def world(models):
 def llama(models):
     """A token for each byte, two control tokens, and a context of 2,048."""
     server = Server(models / "llama")
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="session")
+def agent_model(models, tmp_path_factory):
+    return scripted.write(models / "llama", tmp_path_factory.mktemp("scripted") / "agent")
+
+
+@pytest.fixture(scope="session")
+def agent(agent_model):
+    """Calls two tools in turn, and then answers."""
+    server = Server(agent_model)
     yield server
     server.close()
 

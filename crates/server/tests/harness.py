@@ -3,19 +3,24 @@
 import http.client
 import json
 import os
+import re
+import resource
 import socket
 import subprocess
 import tempfile
 import time
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 
+import anthropic
+import ollama
 import openai
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-EMBEDDINGS = "/v1/embeddings"
+EMBEDDINGS, RESPONSES, MESSAGES = "/v1/embeddings", "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 # A request that outlasts any test. It must go to a model with no short context to fill.
@@ -66,26 +71,53 @@ def events(stream):
     return [json.loads(line.removeprefix(b"data: ")) for line in lines]
 
 
+def named_events(stream):
+    """The events of a whole stream whose events have names, which each must repeat as its `type`."""
+    found = []
+    for block in stream.decode().removesuffix("\n\n").split("\n\n"):
+        name, data = block.split("\n")
+        found.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {found[-1]['type']}"
+    return found
+
+
 class Server:
-    def __init__(self, model, *flags, threads=1, env=None, stderr=None):
+    def __init__(self, model, *flags, threads=1, env=None, stderr=None, address_space=None, waits=True):
+        """With no `model`, it offers those on disk."""
         self.model = model
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed with the server)
         inherited = {k: v for k, v in os.environ.items() if k != "REDPOLL_API_KEY"}
-        command = [path_from("REDPOLL_BIN"), "serve", model, "--port=0"]
+
+        def limit():
+            resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
+
+        command = [path_from("REDPOLL_BIN"), "serve", *([model] if model else []), "--port=0"]
         self.process = subprocess.Popen(
             [*command, f"--threads={threads}", *map(str, flags)],
             stdout=subprocess.PIPE,
             stderr=stderr or self._log,
             text=True,
             env={**inherited, **(env or {})},
+            preexec_fn=limit if address_space else None,  # noqa: PLW1509 (it takes no lock)
         )
-        self.greeting = self.process.stdout.readline().strip()
-        assert self.greeting.startswith("Listening on http://"), self.log()
-        self.port = int(self.greeting.rsplit(":", 1)[1])
+        if waits:
+            self.greeting = self.process.stdout.readline().strip()
+            assert self.greeting.startswith("Listening on http://"), self.log()
+            self.port = int(self.greeting.rsplit(":", 1)[1])
+        else:
+            self.port = int(wait_until(lambda: re.search(r"address=\S+:(\d+)\n", self.log()))[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
         )
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0, timeout=PATIENCE)
+
+    @cached_property
+    def ollama(self):
+        return ollama.Client(self.url, timeout=PATIENCE)
 
     def close(self):
         self.client.close()
@@ -96,8 +128,10 @@ class Server:
         assert "panicked" not in log
 
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def resident_kib(self):
+        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)]))
 
     def chat(self, messages=HELLO, extra=None, **fields):
         fields = {"model": "any", "max_tokens": 12, "seed": 1, **fields}

@@ -2,9 +2,11 @@
 
 import json
 
+import anthropic
+import ollama
 import openai
 import pytest
-from harness import CHAT, COMPLETIONS, HELLO, PATIENCE, error_of, finish, redpoll
+from harness import CHAT, COMPLETIONS, HELLO, MESSAGES, PATIENCE, RESPONSES, error_of, finish, redpoll
 
 BODY = {"prompt": "a", "max_tokens": 1}
 SITE = "https://site.example"
@@ -12,12 +14,12 @@ SITE = "https://site.example"
 
 def test_it_listens_on_loopback_unless_told_otherwise(rwkv):
     assert rwkv.greeting == f"Listening on http://127.0.0.1:{rwkv.port}"
-    assert "warning" not in rwkv.log()
+    assert "WARN" not in rwkv.log()
 
 
 def test_it_warns_when_exposed_without_a_key(serve):
     assert "--api-key" in serve("--host=0.0.0.0").log()
-    assert serve("--host=0.0.0.0", "--api-key=k").log() == ""
+    assert "WARN" not in serve("--host=0.0.0.0", "--api-key=k").log()
 
 
 @pytest.mark.parametrize(("flags", "env"), [(["--api-key=sesame"], {}), ([], {"REDPOLL_API_KEY": "sesame"})])
@@ -37,6 +39,39 @@ def test_the_key(serve, flags, env):
     # With a key, a proxy may pass on any host name.
     headers = {"Authorization": "bearer sesame", "Host": "llm.example"}
     assert server.call(COMPLETIONS, BODY, headers=headers).status == 200
+
+
+POSTS = [
+    RESPONSES,
+    f"{RESPONSES}/input_tokens",
+    MESSAGES,
+    f"{MESSAGES}/count_tokens",
+    "/tokenize",
+    "/detokenize",
+]
+POSTS += [f"/api/{name}" for name in ("chat", "generate", "embed", "embeddings", "show")]
+GETS = [f"{RESPONSES}/resp_1", "/api/tags", "/api/ps", "/api/version"]
+
+
+def test_every_dialect_has_the_same_guards(serve):
+    server = serve("--api-key=sesame", "--max-body=1")
+    key = {"X-Api-Key": "sesame"}
+    for path in POSTS + GETS:
+        body = BODY if path in POSTS else None
+        assert server.call(path, body).status == 401, path
+        assert server.call(path, body, headers={"X-Api-Key": "sesam"}).status == 401, path
+        assert server.call(path, body, headers=key | {"Origin": SITE}).status == 403, path
+        assert server.call(path, body, headers=key).status in (200, 400, 404), path
+    for path in POSTS:
+        assert server.call(path, b" " * (2**20 + 1), headers=key).status == 413, path
+
+    with pytest.raises(anthropic.AuthenticationError) as caught:
+        server.anthropic.messages.create(model="m", messages=HELLO, max_tokens=1)
+    assert caught.value.body["error"]["type"] == "authentication_error"
+    server.anthropic.api_key = "sesame"
+    assert server.anthropic.messages.create(model="m", messages=HELLO, max_tokens=1).usage.output_tokens == 1
+    with pytest.raises(ollama.ResponseError, match=r"^the API key is missing.*401"):
+        server.ollama.list()
 
 
 @pytest.mark.parametrize("origin", [SITE, "null", "http://127.0.0.1:1", "http://localhost"])
@@ -107,7 +142,7 @@ def test_prompts_stay_out_of_the_log(serve):
     server.process.wait(PATIENCE)
     log = server.log()
     assert "secret" not in log and "ZZ" not in log
-    assert log.count("generated: ") == 2 and log.count("400 Bad Request") == 3
+    assert log.count("generated_tokens=") == 2 and log.count("status=400") == 3
 
 
 def test_the_size_of_a_body(serve):

@@ -9,7 +9,6 @@ import select
 import signal
 import socket
 import struct
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
@@ -74,9 +73,8 @@ def test_a_client_that_leaves_frees_its_place(rwkv, fields, trailer):
     steps = rwkv.metrics()["batch_size_count"]
     cancelled = "choices_finished_total cancelled"
     rwkv.wait_for(**{cancelled: before.get(cancelled, 0) + fields.get("n", 1)})
-    after = rwkv.metrics()
-    assert after["batch_size_count"] - steps <= 2
-    assert after["choices_running"] == after["choices_waiting"] == 0
+    rwkv.wait_for_idle()
+    assert rwkv.metrics()["batch_size_count"] - steps <= 2
 
 
 def test_a_place_is_clean_after_a_cancel(serve):
@@ -274,7 +272,7 @@ def test_a_second_signal_stops_at_once(serve):
     with server.begin(COMPLETIONS, ENDLESS | {"n": 16}):
         server.wait_for(choices_running=16)
         server.process.send_signal(signal.SIGINT)
-        wait_until(lambda: "Stopping" in server.log())
+        wait_until(lambda: "stopping" in server.log())
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(PATIENCE) == 1
 
@@ -322,7 +320,7 @@ def test_memory_is_flat_over_5000_mixed_requests(serve):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(send, seeds))
         server.wait_for_idle()
-        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.process.pid)]))
+        return server.resident_kib()
 
     warm, end = resident_kib_after(range(1500)), resident_kib_after(range(1500, 5000))
     print(f"resident: {warm} KiB after 1,500 requests, {end} KiB after 5,000")

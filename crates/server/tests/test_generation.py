@@ -156,9 +156,9 @@ def test_seeds(rwkv):
     def sample(seed):
         return text_of(rwkv.chat(seed=seed, temperature=3, top_p=1, extra=NO_END))
 
-    seeds = [0, 1, -1, 2**63 - 1]
+    seeds = [0, 1, -2, 2**63 - 1]
     assert [sample(seed) for seed in seeds] == [sample(seed) for seed in seeds]
-    assert len({sample(seed) for seed in [*seeds, None, None]}) == 6
+    assert len({sample(seed) for seed in [*seeds, None, None, -1, -1]}) == 8
 
 
 def test_ignore_eos_gives_every_token_asked_for(llama):
@@ -248,6 +248,10 @@ def test_other_servers_names_for_options(rwkv):
     assert reply(reasoning_effort="minimal") == reply(thinking_budget=128) != on
     assert reply(chat_template_kwargs={"enable_thinking": False}) == off
     assert reply(repetition_penalty=9) == reply(repeat_penalty=9) != reply()
+    narrow = reply(repeat_penalty=9, repeat_window=2)
+    assert reply(repeat_penalty=9, repeat_last_n=2) == narrow != reply(repeat_penalty=9)
+    assert reply(repeat_penalty=9, repeat_last_n=-1) == reply(repeat_penalty=9, repeat_window=999)
+    assert reply(top_p=1, top_k=-1) == reply(top_p=1, top_k=0) != reply(top_p=1, top_k=2)
     short = rwkv.chat(max_tokens=None, max_completion_tokens=3, extra=NO_END)
     assert short.usage.completion_tokens == 3
 
@@ -268,6 +272,54 @@ def test_what_real_clients_add_changes_nothing(rwkv):
     as_saved_on_windows = body.replace("\n", "\r\n").encode("utf-8-sig")
     reply = rwkv.call(CHAT, as_saved_on_windows).json
     assert reply["choices"][0]["message"]["content"] == text_of(expected)
+
+
+def test_minus_one_is_no_limit(llama):
+    reply = llama.complete(max_tokens=-1, extra=NO_END)
+    assert reply.usage.total_tokens >= 2048
+
+
+def reads_as(server, text, messages, **extra):
+    """Whether a chat's prompt is this text."""
+    chat = server.chat(messages, extra, max_tokens=1, temperature=0, logprobs=True)
+    raw = server.complete(text, max_tokens=1, temperature=0, logprobs=0)
+    got = chat.usage.prompt_tokens, [chat.choices[0].logprobs.content[0].logprob]
+    return got == (raw.usage.prompt_tokens, raw.choices[0].logprobs.token_logprobs)
+
+
+def test_what_the_model_reads(llama):
+    def chatml(question, start=""):
+        return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{start}"
+
+    part = {"type": "text", "text": "Hello", "id": "p1", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    assert reads_as(llama, chatml("Hello"), [{"role": "user", "content": [part], "id": "m1", "timestamp": 1}])
+    assert reads_as(llama, chatml(""), [{"role": "user", "content": ""}])
+    begun = [*HELLO, {"role": "assistant", "content": "Good"}]
+    assert reads_as(
+        llama, chatml("Hello", "Good"), begun, continue_final_message=True, add_generation_prompt=False
+    )
+    assert not reads_as(llama, chatml("Hello", "Good"), begun)
+
+
+def test_a_template_from_a_flag_and_its_variables(serve, tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ day | default('Monday') }}: {{ messages[-1].content }}")
+    server = serve("--chat-template", tmp_path / "own.jinja", model="llama")
+    assert reads_as(server, "Monday: Hello", HELLO)
+    assert reads_as(server, "Friday: Hello", HELLO, chat_template_kwargs={"day": "Friday"})
+
+
+def test_tokenize_and_detokenize(llama):
+    text = "<|im_start|>é"
+    reply = llama.call("/tokenize", {"content": text}).json
+    assert reply == {"tokens": [256, 195, 169], "count": 3, "max_model_len": 2048}
+    assert llama.call("/tokenize", {"prompt": text, "parse_special": False}).json["tokens"] == list(
+        text.encode()
+    )
+    pieces = llama.call("/tokenize", {"content": "a<|im_end|>", "with_pieces": True}).json["tokens"]
+    assert pieces == [{"id": 97, "piece": "a"}, {"id": 257, "piece": "<|im_end|>"}]
+    assert llama.call("/tokenize", {"content": "a" * 3000}).json["count"] == 3000
+    assert llama.call("/detokenize", {"tokens": [195, 169]}).json == {"content": "é", "prompt": "é"}
+    assert llama.call("/detokenize", {"tokens": [1, 258]}).json["error"]["param"] == "tokens[1]"
 
 
 def test_a_named_state(rwkv, tuned_state):

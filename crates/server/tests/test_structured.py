@@ -114,6 +114,17 @@ def test_a_named_call(either, name):
         assert {called for called, _ in calls_of(choice)} == {name}
 
 
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_only_allowed_tools_are_called(either, name):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": name}}]}
+    fields = {
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed},
+        "parallel_tool_calls": False,
+    }
+    for choice in either.chat(tools=TOOLS, n=4, **fields, **WILD).choices:
+        assert {called for called, _ in calls_of(choice)} == {name}
+
+
 def test_streamed_calls_add_up(either):
     fields = {"tools": TOOLS, "tool_choice": "required", "n": 8, "seed": 2, **WILD}
     whole = either.chat(**fields)

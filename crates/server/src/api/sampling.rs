@@ -1,102 +1,169 @@
-//! The fields that both kinds of completion have.
+//! Passes on the fields that are the library's own options, in whichever dialect they come.
 
-use redpoll::{GenerateOptions, Prompt};
+use redpoll::GenerateOptions;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
-use super::fields::{Field, Fields};
+use super::reply::{Dialect, blame};
 use crate::{
-    app::App,
     error::{ApiError, Result},
+    incoming::{Context, Count, Fields},
 };
 
 /// RWKV has no context to end a reply, and a reply is held in memory.
-pub const MAX_TOKENS: usize = 131_072;
+const MAX_TOKENS: usize = 131_072;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// Every choice gets a copy of the negative prompt.
+/// Every choice gets a copy of the negative prompt, and of the banned tokens.
 const MAX_NEGATIVE_BYTES: usize = 256 << 10;
+const MAX_BANS: usize = 1 << 16;
 
-/// These are about bookkeeping or speed, at OpenAI, Open WebUI, Ollama or llama.cpp.
-const HARMLESS: &[&str] = &[
+/// Other servers' names for options, and the library's.
+const ALIASES: [(&str, &str); 8] = [
+    ("max_completion_tokens", "max_tokens"),
+    ("max_output_tokens", "max_tokens"),
+    ("n_predict", "max_tokens"),
+    ("num_predict", "max_tokens"),
+    ("repeat_last_n", "repeat_window"),
+    ("repetition_penalty", "repeat_penalty"),
+    ("stop_sequences", "stop"),
+    ("stop_token_ids", "stop_token"),
+];
+
+/// Options whose results only some routes can show. Those set them themselves.
+const NOT_PASSED_ON: [&str; 2] = ["logprobs", "prompt_logprobs"];
+
+/// These are about bookkeeping or speed, at OpenAI, Open WebUI, Ollama, vLLM or llama.cpp.
+const HARMLESS: [&str; 17] = [
     "cache_prompt",
     "chat_id",
+    "id_slot",
     "keep_alive",
     "metadata",
     "prediction",
+    "priority",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "request_id",
     "safety_identifier",
     "service_tier",
     "session_id",
     "store",
+    "timings_per_token",
     "user",
 ];
 
-/// `negative` reads the negative prompt, if there is one.
-pub fn options(
-    fields: &mut Fields,
-    app: &App,
-    negative: impl FnOnce(Field) -> Result<Prompt>,
-) -> Result<GenerateOptions> {
-    fields.ignore(HARMLESS);
-    let any_count = |field: Field| field.count(0..=u32::MAX as usize);
-    let limit = |field: Field| field.count(0..=MAX_TOKENS);
-    let mut options = GenerateOptions::default()
-        .max_tokens(fields.read_either(["max_completion_tokens", "max_tokens"], limit)?)
-        .temperature(fields.read("temperature", Field::number)?)
-        .top_k(fields.read("top_k", any_count)?)
-        .top_p(fields.read("top_p", Field::number)?)
-        .min_p(fields.read("min_p", Field::number)?)
-        .typical_p(fields.read("typical_p", Field::number)?)
-        .repeat_penalty(fields.read_either(["repeat_penalty", "repetition_penalty"], Field::number)?)
-        .repeat_window(fields.read("repeat_window", any_count)?)
-        .presence_penalty(fields.read("presence_penalty", Field::number)?)
-        .frequency_penalty(fields.read("frequency_penalty", Field::number)?)
-        .penalty_decay(fields.read("penalty_decay", Field::number)?)
-        .seed(fields.read("seed", Field::bits)?);
-    if fields.read("ignore_eos", Field::flag)? == Some(true) {
-        options = app.tokenizer.eos().iter().copied().fold(options, GenerateOptions::ban);
-    }
-
-    for (id, bias) in fields.read("logit_bias", Field::object)?.into_iter().flat_map(Fields::entries) {
-        let id = id.parse().map_err(|_| bias.invalid("the key must be a token id"))?;
-        options = options.logit_bias(id, bias.number()?);
-    }
-    let stops = fields.read("stop", stops)?.unwrap_or_default();
-    options = stops.into_iter().fold(options, GenerateOptions::stop);
-    let stop_tokens = fields.read("stop_token_ids", Field::tokens)?.unwrap_or_default();
-    if stop_tokens.len() > MAX_STOPS {
-        return Err(ApiError::invalid("stop_token_ids", format!("has more than {MAX_STOPS} items")));
-    }
-    options = stop_tokens.into_iter().fold(options, GenerateOptions::stop_token);
-
-    let negative = |field: Field| match field.value.to_string().len() {
-        ..=MAX_NEGATIVE_BYTES => negative(field),
-        _ => Err(field.invalid(format!("is longer than {MAX_NEGATIVE_BYTES} bytes"))),
-    };
-    options = match (fields.read("cfg_scale", Field::number)?, fields.read("negative_prompt", negative)?) {
-        (Some(scale), Some(negative)) => options.guidance(scale, negative),
-        (None | Some(1.0), None) => options,
-        (Some(_), None) => return Err(ApiError::invalid("cfg_scale", "needs `negative_prompt`")),
-        (None, Some(_)) => return Err(ApiError::invalid("negative_prompt", "needs `cfg_scale`")),
-    };
-
-    // Any other name is the model itself: many clients cannot help asking for one of OpenAI's.
-    let by_model = fields.read("model", Field::text)?.and_then(|name| app.state(&name));
-    let by_name = fields.read("state", |field| {
-        let state = field.value.as_str().and_then(|name| app.state(name));
-        state.ok_or_else(|| field.expected("the name of a tuned state in /v1/models"))
-    })?;
-    Ok(by_name.or(by_model).into_iter().fold(options, |options, state| options.initial_state(state.clone())))
+/// How much to reason, in the words of OpenAI, Anthropic and Ollama.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    Xhigh,
+    Max,
 }
 
-fn stops(field: Field) -> Result<Vec<String>> {
-    let stop = |field: Field| match field.value.as_str() {
-        Some(text) if text.len() > MAX_STOP_BYTES => {
-            Err(field.invalid(format!("is longer than {MAX_STOP_BYTES} bytes")))
+/// What a request says of reasoning.
+#[derive(Default)]
+pub struct Thinking {
+    pub is_on: Option<bool>,
+    pub effort: Option<Effort>,
+    pub budget: Option<Count>,
+}
+
+impl Thinking {
+    /// Any of its fields can turn thinking off.
+    pub fn apply(self, options: GenerateOptions) -> GenerateOptions {
+        let effort_budget = match self.effort {
+            Some(Effort::Minimal) => Some(128),
+            Some(Effort::Low) => Some(512),
+            Some(Effort::Medium) => Some(2048),
+            _ => None,
+        };
+        let budget = self.budget.map(|budget| budget.0);
+        let wishes =
+            [self.is_on, self.effort.map(|effort| effort != Effort::None), budget.map(|tokens| tokens > 0)];
+        options.thinking(wishes.into_iter().flatten().min()).thinking_budget(budget.or(effort_budget))
+    }
+}
+
+/// Takes every field that is an option of the library's, and puts it over the server's defaults.
+pub fn options<D: Dialect>(fields: &mut Fields, context: &Context) -> Result<GenerateOptions> {
+    over::<D>(context.app.options.defaults.clone(), fields, context)
+}
+
+/// As [`options`], for a prompt with no chat template, where the default for thinking does not apply.
+pub fn raw_options<D: Dialect>(fields: &mut Fields, context: &Context) -> Result<GenerateOptions> {
+    fields.allow_off(&["thinking_budget"])?;
+    over::<D>(context.app.options.defaults.clone().thinking(false), fields, context)
+}
+
+fn over<D: Dialect>(
+    defaults: GenerateOptions,
+    fields: &mut Fields,
+    context: &Context,
+) -> Result<GenerateOptions> {
+    fields.ignore(&HARMLESS);
+    for (alias, name) in ALIASES {
+        fields.rename(alias, name)?;
+    }
+    let mut given = Map::new();
+    for setting in GenerateOptions::settings().filter(|setting| !NOT_PASSED_ON.contains(&setting.name)) {
+        if let Some(value) = fields.get::<Value>(setting.name)? {
+            let value = meaning(setting.name, value);
+            let name =
+                D::NAMES.iter().find(|(own, _)| *own == setting.name).map_or(setting.name, |(_, name)| name);
+            check_limit(setting.name, &value).map_err(|problem| ApiError::invalid(name, problem))?;
+            given.insert(setting.name.into(), value);
         }
-        _ => field.text(),
+    }
+    let options = defaults.with_json(&given.into()).map_err(blame::<D>)?;
+
+    let state = match fields.get::<String>("state")? {
+        Some(name) => {
+            let unknown = || ApiError::invalid("state", "must be the name of a tuned state in /v1/models");
+            Some(context.app.catalog()?.state(&name).ok_or_else(unknown)?)
+        }
+        None => context.served.state.clone(),
     };
-    if field.value.is_array() { field.list(MAX_STOPS, stop) } else { Ok(vec![stop(field)?]) }
+    Ok(state.into_iter().fold(options, GenerateOptions::initial_state))
+}
+
+/// Other servers give negative numbers a meaning.
+fn meaning(name: &str, value: Value) -> Value {
+    let Some(number) = value.as_f64().filter(|number| *number < 0.0) else { return value };
+    match (name, number) {
+        // Ollama's -2 fills the context.
+        ("max_tokens", -1.0 | -2.0) => MAX_TOKENS.into(),
+        ("top_k", -1.0) => 0.into(),
+        ("repeat_window", -1.0) => u32::MAX.into(),
+        ("seed", -1.0) => Value::Null,
+        // Some clients' seeds are signed.
+        ("seed", _) => value.as_i64().map_or(value, |seed| json!(seed.cast_unsigned())),
+        _ => value,
+    }
+}
+
+/// The limits that a server needs and the library does not.
+fn check_limit(name: &str, value: &Value) -> Result<(), String> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    match name {
+        "max_tokens" if value.as_f64().is_some_and(|count| count > MAX_TOKENS as f64) => {
+            Err(format!("may be at most {MAX_TOKENS}"))
+        }
+        "stop" | "stop_token" if items.len() > MAX_STOPS => Err(format!("has more than {MAX_STOPS} items")),
+        "stop" if items.iter().filter_map(Value::as_str).any(|stop| stop.len() > MAX_STOP_BYTES) => {
+            Err(format!("has a string of more than {MAX_STOP_BYTES} bytes"))
+        }
+        "ban" if items.len() > MAX_BANS => Err(format!("has more than {MAX_BANS} items")),
+        "negative_prompt" if value.to_string().len() > MAX_NEGATIVE_BYTES => {
+            Err(format!("is longer than {MAX_NEGATIVE_BYTES} bytes"))
+        }
+        _ => Ok(()),
+    }
 }

@@ -40,15 +40,18 @@ pub async fn check_site(State(app): State<Arc<App>>, request: Request, next: Nex
     let mut response = if request.method() == Method::OPTIONS {
         let asked = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
         let granted = asked.map(|names| [(header::ACCESS_CONTROL_ALLOW_HEADERS, names)]);
-        let terms =
-            [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
+        let terms = [
+            (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"),
+            (header::ACCESS_CONTROL_MAX_AGE, "600"),
+        ];
         (StatusCode::NO_CONTENT, granted, terms, ()).into_response()
     } else {
         next.run(request).await
     };
     let headers = response.headers_mut();
     headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-    headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("Retry-After"));
+    headers
+        .insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("Retry-After, X-Request-Id"));
     headers.insert(header::VARY, HeaderValue::from_static("Origin"));
     Ok(response)
 }
@@ -76,14 +79,20 @@ fn is_own(origin: &HeaderValue, headers: &HeaderMap) -> bool {
 }
 
 pub async fn check_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
-    if let Some(key) = &app.options.api_key {
-        let given = (request.headers().get(header::AUTHORIZATION))
-            .and_then(|value| value.to_str().ok()?.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        if !given.is_some_and(|(_, given)| given.trim().as_bytes().ct_eq(key.as_bytes()).into()) {
-            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-            return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
-        }
+    if let Some(key) = &app.options.api_key
+        && !given_keys(request.headers()).any(|given| given.trim().as_bytes().ct_eq(key.as_bytes()).into())
+    {
+        let message =
+            "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `X-Api-Key: KEY`";
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
     }
     Ok(next.run(request).await)
+}
+
+/// Anthropic's clients may send both headers, with a placeholder in one.
+fn given_keys(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let authorization = text("authorization").and_then(|value| value.split_once(' '));
+    let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    bearer.map(|(_, key)| key).into_iter().chain(text("x-api-key"))
 }

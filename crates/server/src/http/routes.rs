@@ -1,6 +1,6 @@
 //! Which handler has which path. No path leads to a file: the page is in the binary.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
 
 use axum::{
     Json, Router,
@@ -8,16 +8,17 @@ use axum::{
     http::{HeaderValue, StatusCode, header},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
-    routing::{get, post},
+    routing::{any, get, post},
 };
 use serde_json::{Value, json};
 
 use super::guard;
 use crate::{
-    api::{self, Chat, Completions},
+    api::{anthropic, count_tokens, generate, ollama, openai, responses, tokenize},
     app::App,
     error::{ApiError, Result},
-    metrics,
+    incoming::Ticket,
+    metrics, page,
 };
 
 /// The page gets only its own files, and Trusted Types keep any script from turning text into markup.
@@ -26,59 +27,107 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     require-trusted-types-for 'script'";
 
 pub fn router(app: Arc<App>) -> Router {
-    Router::new()
-        .route("/v1/chat/completions", post(api::generate::<Chat>))
-        .route("/v1/completions", post(api::generate::<Completions>))
-        .route("/v1/embeddings", post(api::embed))
-        .route("/v1/models", get(api::list_models))
-        .route("/v1/models/{*name}", get(api::describe_model))
+    api_routes()
         .route("/metrics", get(metrics))
         .route_layer(from_fn_with_state(app.clone(), guard::check_key))
         .route("/health", get(health))
-        .merge(crate::page::routes())
+        .merge(page::routes())
         .fallback(async || {
-            let message = "there is no such route; OpenAI's clients need a base URL that ends in /v1";
+            let message = "there is no such route; OpenAI's clients need a base URL that ends in /v1, \
+                and Anthropic's and Ollama's one that does not";
             ApiError::new(StatusCode::NOT_FOUND, "unknown_route", message)
+                .with_cause("there is no such route")
         })
         .method_not_allowed_fallback(async || {
-            ApiError::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "wrong_method",
-                "the route does not take this method",
-            )
+            let message = "the route does not take this method";
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", message)
         })
         .layer(from_fn_with_state(app.clone(), guard::check_site))
         .layer(from_fn_with_state(app.clone(), finish))
         .with_state(app)
 }
 
-/// Counts a response, and gives it the headers that all have.
-async fn finish(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    // The pattern and never the path, which is the client's text.
-    let route = request.extensions().get().map_or("other", MatchedPath::as_str).to_owned();
-    let mut response = next.run(request).await;
-    let status = response.status();
-    if !status.is_success() {
-        app.log.line(format_args!("{status} on the route {route}"));
+fn api_routes() -> Router<Arc<App>> {
+    let mut router = Router::new()
+        .route("/v1/chat/completions", post(generate::<openai::Chat>))
+        .route("/v1/completions", post(generate::<openai::Completions>))
+        .route("/v1/embeddings", post(openai::embed))
+        .route("/v1/models", get(openai::list_models))
+        .route("/v1/models/{*name}", get(openai::describe_model))
+        .route("/v1/responses", post(generate::<responses::Responses>))
+        .route("/v1/responses/input_tokens", post(count_tokens::<responses::Responses>))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/v1/messages", post(generate::<anthropic::Messages>))
+        .route("/v1/messages/count_tokens", post(count_tokens::<anthropic::Messages>))
+        .route("/api/chat", post(generate::<ollama::Chat>))
+        .route("/api/generate", post(generate::<ollama::Generate>))
+        .route("/api/embed", post(ollama::embed))
+        .route("/api/embeddings", post(ollama::embed_one))
+        .route("/api/tags", get(ollama::list_models))
+        .route("/api/ps", get(ollama::list_loaded))
+        .route("/api/show", post(ollama::show))
+        .route("/api/version", get(ollama::version))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize));
+    for path in ["/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"] {
+        router = router.route(path, any(ollama::refuse_change));
     }
-    app.metrics.responses.get_or_create(&[("route", route), ("status", status.as_str().into())]).inc();
+    router
+}
+
+/// Gives a request its id. Then counts its response, writes an error in the route's dialect, and adds the
+/// headers that all responses have.
+async fn finish(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+    // The pattern and never the path, which is the client's text.
+    let route = request.extensions().get().map_or("other", MatchedPath::as_str);
+    let ticket = Ticket::new(route);
+    let write_error = error_writer(&request);
+    request.extensions_mut().insert(ticket.clone());
+
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        // Whoever waits for the model to load asks many times a second.
+        if error.code != "loading" {
+            error.log(&ticket.id, &ticket.route);
+        }
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = write_error(&error).to_string().into();
+    }
+    let labels = [("route", ticket.route), ("status", response.status().as_str().into())];
+    app.metrics.responses.get_or_create(&labels).inc();
+
     let headers = response.headers_mut();
+    if let Ok(id) = HeaderValue::try_from(ticket.id) {
+        // OpenAI's clients read the first, and Anthropic's the second.
+        headers.insert("x-request-id", id.clone());
+        headers.insert("request-id", id);
+    }
     headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
 }
 
-async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
-    let unavailable =
-        |message: String| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message);
-    if app.metrics.is_down.load(Ordering::Relaxed) {
-        return Err(unavailable("the scheduler failed, and cannot be restarted".into()));
+fn error_writer(request: &Request) -> fn(&ApiError) -> Value {
+    let path = request.uri().path();
+    if path.starts_with("/api/") {
+        ollama::error_json
+    } else if path.starts_with("/v1/messages") || request.headers().contains_key("anthropic-version") {
+        anthropic::error_json
+    } else {
+        openai::error_json
     }
-    redpoll::internal::check_gpu(&app.model).map_err(|error| unavailable(error.to_string()))?;
+}
+
+async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    app.catalog()?;
+    app.engine
+        .check()
+        .map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", error))?;
     Ok(Json(json!({"status": "ok"})))
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], app.metrics.text())
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], app.metrics.text(&app.engine.stats()))
 }

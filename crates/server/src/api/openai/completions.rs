@@ -2,23 +2,40 @@
 
 use std::{iter, sync::Arc};
 
-use redpoll::{GenerateOptions, Logprobs, Prompt, Request, Tokenizer};
-use serde::Serialize;
-use serde_json::{Map, Value, json};
+use redpoll::{FinishReason, Logprobs, Prompt, Request, Tokenizer};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::{
-    MAX_ALTERNATIVES,
-    fields::{Field, Fields},
-    generate::{Dialect, MAX_CHOICES, MAX_PROMPT_TOKENS},
-    messages::response_format,
-    sampling, token_text,
+    envelope::{Envelope, ResponseFormat},
+    prompts,
 };
-use crate::{app::App, error::Result, worker::Delta};
+use crate::{
+    api::{
+        events::Events,
+        logprobs::{MAX_ALTERNATIVES, token_text},
+        reply::{Dialect, MAX_PROMPT_TOKENS, Order},
+        sampling, tools,
+    },
+    error::{ApiError, Result},
+    generation::{Delta, Usage},
+    incoming::{Context, Count, Fields},
+};
 
 /// In one response, alternatives included. Each takes some hundreds of bytes while it is written.
 const MAX_PROMPT_LOGPROBS: usize = 1 << 20;
 
+#[derive(Deserialize)]
+struct Settings {
+    response_format: Option<ResponseFormat>,
+    best_of: Option<Count>,
+    #[serde(default)]
+    echo: bool,
+    logprobs: Option<Count>,
+}
+
 pub struct Completions {
+    envelope: Envelope,
     tokenizer: Tokenizer,
     echoes: bool,
     alternatives: Option<usize>,
@@ -33,6 +50,14 @@ struct Progress {
     offset: usize,
 }
 
+#[derive(Serialize)]
+struct Choice {
+    index: usize,
+    text: String,
+    logprobs: Option<Table>,
+    finish_reason: Option<&'static str>,
+}
+
 /// A column for each property of the tokens.
 #[derive(Default, Serialize)]
 struct Table {
@@ -44,27 +69,26 @@ struct Table {
 
 impl Dialect for Completions {
     const PROMPT: &str = "prompt";
-    const ID_PREFIX: &str = "cmpl";
-    const OBJECT: &str = "text_completion";
-    const CHUNK_OBJECT: &str = Self::OBJECT;
 
-    fn parse(fields: &mut Fields, app: &App, n: usize) -> Result<(Self, Vec<Prompt>, GenerateOptions)> {
-        let prompts = fields.require("prompt")?.prompts(MAX_CHOICES, Field::prompt)?;
-        let options = sampling::options(fields, app, Field::prompt)?;
-        let options = response_format(fields, options)?;
+    fn read(fields: &mut Fields, context: &Context) -> Result<(Self, Order)> {
+        let envelope = Envelope::read(fields, context, "cmpl", ["text_completion"; 2])?;
+        let prompts = prompts(fields, "prompt")?;
+        let settings: Settings = fields.take()?;
         // LangChain sends 1 whatever `n` is. Neither value asks for a selection.
-        if let Some(best_of) = fields.take("best_of").filter(|field| field.value != 1 && field.value != n) {
-            return Err(best_of.unsupported("only 1, or the value of `n`, is supported"));
+        if settings.best_of.is_some_and(|best_of| best_of.0 != 1 && best_of.0 != envelope.n) {
+            return Err(ApiError::unsupported("best_of", "only 1, or the value of `n`, is supported"));
         }
-        fields.allow_only("suffix", "")?;
-        let echoes = fields.read("echo", Field::flag)?.unwrap_or(false);
-        let alternatives = fields.read("logprobs", |field| field.count(0..=MAX_ALTERNATIVES))?;
-        let options = options.logprobs(alternatives).prompt_logprobs(alternatives.filter(|_| echoes));
-        Ok((
-            Self { tokenizer: app.tokenizer.clone(), echoes, alternatives, choices: Vec::new() },
-            prompts,
-            options,
-        ))
+        fields.allow_off(&["suffix"])?;
+        let alternatives =
+            settings.logprobs.map(|count| count.within("logprobs", 0..=MAX_ALTERNATIVES)).transpose()?;
+        let options = sampling::raw_options::<Self>(fields, context)?
+            .logprobs(alternatives)
+            .prompt_logprobs(alternatives.filter(|_| settings.echo));
+        let options = tools::constrain(options, settings.response_format.map(|format| format.0));
+
+        let order = Order { prompts, options, n: envelope.n, is_streamed: envelope.is_streamed };
+        let tokenizer = context.tokenizer()?.clone();
+        Ok((Self { envelope, tokenizer, echoes: settings.echo, alternatives, choices: Vec::new() }, order))
     }
 
     fn max_prompt_tokens(&self) -> usize {
@@ -87,9 +111,35 @@ impl Dialect for Completions {
         self.choices.extend(iter::repeat_n(progress, n));
     }
 
-    fn choice(&mut self, delta: &Delta, _: bool) -> Value {
-        let (progress, tokenizer) = (&mut self.choices[delta.index], &self.tokenizer);
-        let (echo, mut table) = (progress.echo.take(), self.alternatives.map(|_| Table::default()));
+    fn echoed_bytes(&self) -> usize {
+        self.choices.iter().filter_map(|choice| choice.echo.as_deref()).map(|(text, _)| text.len()).sum()
+    }
+
+    fn write(&mut self, delta: Delta, usage: &Usage, events: &mut Events) {
+        let choice = self.choice(delta);
+        self.envelope.write(choice, usage, events);
+    }
+
+    fn write_end(&mut self, usage: &Usage, events: &mut Events) {
+        self.envelope.write_end(usage, events);
+    }
+
+    fn write_error(&mut self, error: &ApiError, events: &mut Events) {
+        Envelope::write_error(error, events);
+    }
+
+    fn whole(mut self, deltas: Vec<Delta>, usage: &Usage) -> String {
+        let choices: Vec<_> = deltas.into_iter().map(|delta| self.choice(delta)).collect();
+        self.envelope.whole(&choices, usage)
+    }
+}
+
+impl Completions {
+    fn choice(&mut self, delta: Delta) -> Choice {
+        let tokenizer = &self.tokenizer;
+        let progress = &mut self.choices[delta.index];
+        let echo = progress.echo.take();
+        let mut table = self.alternatives.map(|_| Table::default());
         if let Some(table) = &mut table {
             if let Some((text, tokens)) = echo.as_deref() {
                 let logprobs = iter::once(None).chain(delta.prompt_logprobs.iter().map(Some));
@@ -105,7 +155,8 @@ impl Dialect for Completions {
             }
         }
         let text = [echo.as_deref().map_or("", |(text, _)| text), &delta.text].concat();
-        json!({"index": delta.index, "text": text, "logprobs": table, "finish_reason": delta.finish_reason()})
+        let finish_reason = delta.finish_reason().map(FinishReason::as_str);
+        Choice { index: delta.index, text, logprobs: table, finish_reason }
     }
 }
 
@@ -120,6 +171,7 @@ impl Table {
     ) {
         let text = |other| {
             token_text(tokenizer, other, if other == id { bytes } else { tokenizer.token_bytes(other) })
+                .into_owned()
         };
         self.tokens.push(text(id));
         self.text_offset.push(offset);
