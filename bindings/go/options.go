@@ -47,6 +47,12 @@ func Context(tokens int) LoadOption { return LoadOption(set("context", tokens)) 
 // ChatTemplate replaces the model's chat template with this Jinja source.
 func ChatTemplate(source string) LoadOption { return LoadOption(set("chat_template", source)) }
 
+// Speculate says whether to guess tokens ahead and check them together, as by default. It changes no result.
+func Speculate(on bool) LoadOption { return LoadOption(set("speculate", on)) }
+
+// Draft also takes guesses from this small model, which must have the same vocabulary.
+func Draft(name string) LoadOption { return LoadOption(set("draft", name)) }
+
 // Quant converts the large matrices to a type such as "Q4_K" or "Q8_0".
 func Quant(name string) LoadOption { return LoadOption(set("quant", name)) }
 

@@ -17,6 +17,7 @@ use crate::model::{Loaded, ModelArgs, gpu_use};
 /// MODEL may also be random:rwkv7-SIZE, for random weights in a released shape: 0.1b, 0.4b, 1.5b,
 /// 2.9b or 7.2b.
 #[derive(clap::Args)]
+#[command(mut_args(crate::model::hide_speculation))]
 pub struct Bench {
     #[command(flatten)]
     model: ModelArgs,

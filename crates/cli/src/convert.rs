@@ -19,7 +19,7 @@ use crate::{model::ModelArgs, os, output::note, progress, text::TokenizerArg};
 #[derive(clap::Args)]
 #[command(mut_args(|flag| match flag.get_id().as_str() {
     "gpu" | "gpu_layers" | "context" | "memory" => flag.hide(true),
-    _ => flag,
+    _ => crate::model::hide_speculation(flag),
 }))]
 pub struct Convert {
     #[command(flatten)]

@@ -21,6 +21,7 @@ const GROUP_FLOATS: usize = 4 << 20;
 
 /// Print a vector for each line of text, as a JSON array; `null` for a blank line
 #[derive(clap::Args)]
+#[command(mut_args(crate::model::hide_speculation))]
 pub struct Embed {
     #[command(flatten)]
     model: ModelArgs,

@@ -14,6 +14,7 @@ use crate::{
 
 /// List this machine's GPUs, and describe a model and the kernels that would run it
 #[derive(clap::Args)]
+#[command(mut_args(crate::model::hide_speculation))]
 pub struct Info {
     /// A file, a folder, or a name on the Hugging Face hub
     model: Option<PathBuf>,

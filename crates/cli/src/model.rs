@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use clap::{Arg, builder::BoolishValueParser};
 use redpoll::{DType, Engine, EngineOptions, LoadOptions, Model, ModelInfo};
 use serde_json::json;
 
@@ -54,6 +55,12 @@ pub struct LoadArgs {
     /// The most memory to use, such as 4G [default: what the machine allows]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
+    /// Whether to guess tokens ahead and check them together, which changes no result [default: on]
+    #[arg(long, value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    speculate: Option<bool>,
+    /// Also take guesses from this small model, which must have the same vocabulary
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<PathBuf>,
 }
 
 impl LoadArgs {
@@ -84,9 +91,22 @@ impl LoadArgs {
             .with_json(&json!({"memory": self.memory, "context": self.context}))?)
     }
 
+    /// Those of a command that generates.
     pub fn engine_options(&self, language: &LanguageArgs) -> Result<EngineOptions> {
-        self.budgeted(language.apply(self.options())?)
+        let mut options = self.budgeted(language.apply(self.options())?)?;
+        if let Some(speculates) = self.speculate {
+            options = options.speculate(speculates);
+        }
+        if let Some(name) = &self.draft {
+            options = options.draft(name);
+        }
+        Ok(options)
     }
+}
+
+/// For the help of a command that generates nothing.
+pub fn hide_speculation(flag: Arg) -> Arg {
+    if matches!(flag.get_id().as_str(), "speculate" | "draft") { flag.hide(true) } else { flag }
 }
 
 fn parse_layers(text: &str) -> Result<usize, &'static str> {

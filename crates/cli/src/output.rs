@@ -68,8 +68,12 @@ pub fn timings(completion: &Completion) -> String {
         _ => format!(" at {:.1}/s", count as f64 / time.as_secs_f64().max(1e-9)),
     };
     let cached = if *cached_tokens > 0 { format!(" ({cached_tokens} cached)") } else { String::new() };
+    let guesses = match completion.guesses_made {
+        0 => String::new(),
+        made => format!("; guessed: {} right of {made}", completion.guesses_kept),
+    };
     format!(
-        "prompt: {prompt_tokens} tokens{cached}{}; generated: {}{}",
+        "prompt: {prompt_tokens} tokens{cached}{}; generated: {}{}{guesses}",
         speed(prompt_tokens - cached_tokens, completion.prompt_time),
         tokens.len(),
         // The first token comes with the prompt.

@@ -20,6 +20,7 @@ use crate::{
 
 /// Measure how well a model predicts a text, and how far it is from another model
 #[derive(clap::Args)]
+#[command(mut_args(crate::model::hide_speculation))]
 pub struct Perplexity {
     #[command(flatten)]
     model: ModelArgs,

@@ -177,3 +177,20 @@ fn a_usage_error_passes_on_no_escape_sequence() {
         assert!(!message.contains(|c: char| c.is_control() && c != '\n'), "{message:?}");
     }
 }
+
+#[test]
+fn guessing_is_counted_and_changes_no_token() {
+    let model = LlamaSpec::default().build().folder();
+    let run = |flags: &[&str]| {
+        let mut command =
+            redpoll("run", model.path(), &["--raw", "xxxxxxxxxxxx", "--temperature=0", "-n=40"]);
+        let output = command.arg("--logit-bias=120=99").args(flags).finish("");
+        (output.stdout, String::from_utf8(output.stderr).unwrap().contains("guessed: "))
+    };
+    let text = format!("{}\n", "x".repeat(40)).into_bytes();
+    assert_eq!(run(&["--speculate", "off"]), (text.clone(), false));
+    assert_eq!(run(&[]), (text.clone(), true));
+    assert_eq!(run(&["--draft", model.path().to_str().unwrap()]), (text, true));
+    redpoll("run", model.path(), &["Hi", "--draft", rwkv(256).path().to_str().unwrap()])
+        .fails("", &["vocabulary"]);
+}
