@@ -27,7 +27,8 @@ pub use self::{
     task::Task,
 };
 use crate::{
-    Embedder, Error, ErrorKind, Model, Request, Reservation, Result, Runner, budget::Budget, lock, os,
+    Embedder, Error, ErrorKind, Model, Request, Reranker, Reservation, Result, Runner, budget::Budget, lock,
+    os,
 };
 
 /// Runs the requests of any number of threads, on any number of models, within one limit on memory.
@@ -129,7 +130,13 @@ impl Engine {
     /// Queues the making of vectors. Their memory is counted until the task is dropped.
     pub fn embed(&self, mut embedder: Embedder) -> Task<Vec<Vec<f32>>> {
         let model = embedder.model().clone();
-        self.work(&model, embedder.memory(), move |runner, rows| embedder.step(runner, rows))
+        self.work(&model, embedder.bytes(), move |runner, rows| embedder.step(runner, rows))
+    }
+
+    /// Queues the scoring of documents.
+    pub fn rerank(&self, mut reranker: Reranker) -> Task<Vec<f32>> {
+        let model = reranker.model().clone();
+        self.work(&model, reranker.bytes(), move |runner, rows| reranker.step(runner, rows))
     }
 
     /// Queues work that is done a slice at a time between steps, once `bytes` of memory are free for it.

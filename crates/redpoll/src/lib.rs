@@ -28,6 +28,7 @@ pub mod compat;
 mod conversation;
 mod convert;
 mod embedding;
+mod encoder;
 mod engine;
 mod error;
 mod generate;
@@ -58,6 +59,7 @@ pub use budget::Reservation;
 pub use conversation::Conversation;
 pub use convert::{Converted, convert};
 pub use embedding::{Embedder, Pooling};
+pub use encoder::{ModelKind, Reranker};
 pub use engine::{Engine, EngineOptions, EngineStats, Stream, StreamEvent, Task};
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{

@@ -209,7 +209,7 @@ impl ModelInfo {
             format: checkpoint.format.to_string(),
             vocab_size: blueprint.vocab,
             width: blueprint.width,
-            layers: blueprint.layer_count(),
+            layers: checkpoint.architecture.layers(),
             heads: checkpoint.architecture.heads(),
             context: blueprint.context,
             flat_state_len: network.flat_state_len(),
@@ -224,7 +224,8 @@ impl ModelInfo {
 
     fn placed_as(self, network: &Network) -> Self {
         let gpu = network.offloaded.as_ref().map(|offloaded| offloaded.adapter().to_owned());
-        Self { gpu, gpu_layers: network.gpu_layers(), gpu_head: network.head.is_none(), ..self }
+        let gpu_head = gpu.is_some() && network.head.is_none();
+        Self { gpu, gpu_layers: network.gpu_layers(), gpu_head, ..self }
     }
 }
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use redpoll_core::backend::SlotShape;
 use redpoll_cpu::{Cpu, State as Memory};
-use redpoll_formats::Checkpoint;
+use redpoll_formats::{Architecture, Checkpoint, EncoderConfig};
 
 use crate::{
     arch::{self, Blueprint, Cost, Entrance, Habits, Head, Layer, Ledger, Loaded, Loader, ScratchSizes},
+    encoder::Encoder,
     offload::{self, Device, Offloaded, Upload},
 };
 
@@ -22,6 +23,8 @@ pub(crate) struct Network {
     /// `None` if the GPU has it.
     pub head: Option<Arc<Head<Cpu>>>,
     pub offloaded: Option<Offloaded>,
+    /// An embedding model or a reranker has this in place of layers and a head, always on the CPU.
+    pub encoder: Option<Arc<Encoder>>,
     /// The slot of each layer.
     pub state_shape: Arc<[SlotShape]>,
     /// The state before any token, which every new one is a fork of.
@@ -43,6 +46,9 @@ impl Network {
         exact_cache: bool,
         gpu: Option<(Device, usize)>,
     ) -> Loaded<Self> {
+        if let Architecture::Encoder(config) = &checkpoint.architecture {
+            return Self::load_encoder(cpu, checkpoint, config);
+        }
         let tensors = &checkpoint.tensors;
         let blueprint = Arc::new(Blueprint::of(checkpoint)?);
         let scratch = Arc::new(arch::survey(&blueprint, tensors)?);
@@ -71,6 +77,7 @@ impl Network {
             layers,
             head,
             offloaded: None,
+            encoder: None,
             state_shape,
             blank,
             scratch,
@@ -90,8 +97,34 @@ impl Network {
         Ok(Self { cost: ledger.cost, fingerprint, ..network })
     }
 
+    fn load_encoder(cpu: &mut Cpu, checkpoint: &Checkpoint, config: &EncoderConfig) -> Loaded<Self> {
+        let blueprint = Arc::new(Blueprint::of(checkpoint)?);
+        let mut ledger = Ledger::default();
+        let loader = &mut Loader::new(cpu, &checkpoint.tensors, &mut ledger);
+        let entrance = Entrance::load(loader, &blueprint)?;
+        let encoder = Encoder::load(loader, config, entrance.embedding.clone())?;
+        Ok(Self {
+            entrance: Arc::new(entrance),
+            layers: Vec::new(),
+            head: None,
+            offloaded: None,
+            encoder: Some(Arc::new(encoder)),
+            state_shape: Arc::new([]),
+            blank: Memory::new(&[])?,
+            scratch: Arc::default(),
+            habits: blueprint.habits,
+            fingerprint: ledger.close(&checkpoint.tensors)? ^ blueprint.settings_hash,
+            cost: ledger.cost,
+            blueprint,
+        })
+    }
+
     /// Fails where [`Network::load`] would for a tensor's name or shape, without reading any matrix.
     pub fn check(checkpoint: &Checkpoint) -> Loaded<()> {
+        if let Architecture::Encoder(_) = checkpoint.architecture {
+            // Opening its file has checked every shape.
+            return Ok(());
+        }
         arch::survey(&Blueprint::of(checkpoint)?, &checkpoint.tensors).map(drop)
     }
 
@@ -101,7 +134,7 @@ impl Network {
         let mut network = self.clone();
         let total = self.blueprint.layer_count();
         let count = offload::possible_layers(&self.blueprint, count);
-        if count == 0 {
+        if count == 0 || self.encoder.is_some() {
             return Ok(network);
         }
         let layers = network.layers.split_off(total.saturating_sub(count).min(self.layers.len()));
@@ -122,6 +155,7 @@ impl Network {
 
     /// Floats in the flat form of a state, which it has if all its slots are fixed.
     pub fn flat_state_len(&self) -> Option<usize> {
-        self.state_shape.iter().map(|slot| Some(slot.fixed()?.flat_len())).sum()
+        let len: Option<usize> = self.state_shape.iter().map(|slot| Some(slot.fixed()?.flat_len())).sum();
+        len.filter(|&len| len > 0)
     }
 }

@@ -41,6 +41,7 @@ pub struct State {
 impl Model {
     /// The state before any token.
     pub fn new_state(&self) -> Result<State> {
+        self.check_generates()?;
         Ok(State::with(self, self.0.network.blank.clone(), 0))
     }
 

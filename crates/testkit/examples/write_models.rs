@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::PathBuf};
 
-use redpoll_testkit::{LlamaSpec, RwkvSpec, Version};
+use redpoll_testkit::{LlamaSpec, Recorded, RwkvSpec, Version};
 
 fn main() {
     let folder = PathBuf::from(env::args_os().nth(1).expect("usage: write_models FOLDER"));
@@ -12,4 +12,10 @@ fn main() {
     }
     RwkvSpec { vocab: 65_536, ..RwkvSpec::new(Version::V7) }.build().write(folder.join("world.bin"));
     LlamaSpec { context: 2048, ..LlamaSpec::default() }.build().write(folder.join("llama"));
+    for mut model in ["bert-mean", "bert-rerank"].map(Recorded::named) {
+        let expected =
+            serde_json::json!({"query": model.query, "texts": model.texts, "results": model.results});
+        model.files.insert("recorded.json".into(), expected);
+        model.write(folder.join(model.name));
+    }
 }

@@ -77,18 +77,23 @@ impl Recorded {
         if config.get("text_config").is_some() { &mut config["text_config"] } else { config }
     }
 
-    /// Writes a folder that is deleted when the result is dropped.
-    pub fn folder(&self) -> TempDir {
-        let folder = TempDir::new().unwrap();
+    /// Writes the model's files into `folder`, creating it if need be.
+    pub fn write(&self, folder: impl AsRef<Path>) {
         for (name, content) in &self.files {
-            let path = folder.path().join(name);
+            let path = folder.as_ref().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, content.to_string()).unwrap();
         }
         safetensors::write(
-            &folder.path().join("model.safetensors"),
+            &folder.as_ref().join("model.safetensors"),
             &self.tensors.iter().collect::<Vec<_>>(),
         );
+    }
+
+    /// Writes a folder that is deleted when the result is dropped.
+    pub fn folder(&self) -> TempDir {
+        let folder = TempDir::new().unwrap();
+        self.write(&folder);
         folder
     }
 

@@ -43,7 +43,12 @@ pub(crate) enum Habits {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Ends {
     Rwkv,
-    Decoder { embedding_scale: f32, norm_eps: f32 },
+    /// Only an embedding. The rest keeps no state and gives no logits, so it is an `Encoder`.
+    Encoder,
+    Decoder {
+        embedding_scale: f32,
+        norm_eps: f32,
+    },
 }
 
 /// One layer's mixer and feed-forward part.
@@ -95,10 +100,17 @@ impl Blueprint {
                         .collect(),
                 }
             }
-            Architecture::Encoder(_) => {
-                let message = format!("a {} model writes no text", architecture.name());
-                return Err(Error::new(ErrorKind::Unsupported, message).into());
-            }
+            Architecture::Encoder(config) => Self {
+                name: architecture.name(),
+                vocab: config.vocab,
+                width: config.width,
+                context: Some(config.context),
+                habits: Habits::Llama,
+                settings_hash: hash(&[config.heads as f32, config.norm_eps]),
+                ends: Ends::Encoder,
+                ropes: Vec::new(),
+                layers: Vec::new(),
+            },
         };
         #[cfg(test)]
         let blueprint = super::tests::with_attention_layers(blueprint, tensors);

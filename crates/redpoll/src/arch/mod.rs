@@ -35,7 +35,7 @@ pub(crate) use self::{
 /// The embedding, and what else a step needs before its first layer. It only looks rows up, so it
 /// stays on the CPU.
 pub(crate) struct Entrance<B: Backend = Cpu> {
-    embedding: B::Matrix,
+    pub embedding: B::Matrix,
     /// RWKV normalises the embedding.
     norm: Option<Norm<B>>,
     /// Gemma multiplies it.
@@ -79,6 +79,7 @@ impl<B: Backend> Entrance<B> {
                 let embedding = loader.at("").table("emb.weight", shape)?;
                 (embedding, Some(rwkv::embedding_norm(loader, blueprint.width)?), 1.0)
             }
+            Ends::Encoder => (loader.at("").table("token_emb.weight", shape)?, None, 1.0),
             Ends::Decoder { embedding_scale, .. } => {
                 (loader.at("").table(decoder::EMBEDDING, shape)?, None, embedding_scale)
             }
@@ -178,6 +179,7 @@ impl<B: Backend> Head<B> {
         let shape = [blueprint.vocab, blueprint.width];
         let (norm, matrix) = match blueprint.ends {
             Ends::Rwkv => rwkv::head(loader.at(""), shape)?,
+            Ends::Encoder => unreachable!("an encoder has no head"),
             Ends::Decoder { norm_eps, .. } => decoder::head(loader.at(""), shape, norm_eps, embedding)?,
         };
         Ok(Self { norm, matrix, tensors: loader.take_kept() })

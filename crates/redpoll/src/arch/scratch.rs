@@ -107,7 +107,7 @@ impl<B: Backend> Scratch<B> {
 }
 
 /// The widest that each buffer of a network gets, and what the CPU needs besides.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct ScratchSizes {
     layers: Vec<usize>,
     head: [usize; 3],

@@ -215,6 +215,7 @@ impl Request {
     /// Fails if an option is out of range, a schema cannot be enforced, or the prompt is empty or longer
     /// than the model's context. [`Error::field`] says which.
     pub fn new(model: &Model, prompt: impl Into<Prompt>, options: &GenerateOptions) -> Result<Self> {
+        model.check_generates()?;
         let (prompt, language) = (prompt.into(), model.language()?);
         let is_chat = matches!(prompt, Prompt::Messages(_));
         options.check(model.info().vocab_size)?;

@@ -1,0 +1,64 @@
+//! What a model is for.
+
+use std::sync::Arc;
+
+use redpoll_formats::Readout;
+
+use super::Encoder;
+use crate::{Error, Model, Result};
+
+/// What a [`Model`] is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ModelKind {
+    /// It writes text. It can also make vectors, though poor ones for search.
+    Chat,
+    /// It only makes vectors, through [`Runner::embed`](crate::Runner::embed).
+    Embedding,
+    /// It only scores documents against a query, through [`Runner::rerank`](crate::Runner::rerank).
+    Reranker,
+}
+
+impl ModelKind {
+    /// `chat`, `embedding` or `reranker`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Chat => "chat",
+            Self::Embedding => "embedding",
+            Self::Reranker => "reranker",
+        }
+    }
+
+    /// The error for asking a model of this kind to do another kind's `work`.
+    pub(crate) fn refusal(self, work: &str) -> Error {
+        let purpose = match self {
+            Self::Chat => "a language model",
+            Self::Embedding => "an embedding model, which is for `embed`",
+            Self::Reranker => "a reranker, which is for `rerank`",
+        };
+        Error::invalid(format!("the model cannot {work}: it is {purpose}")).about("model")
+    }
+}
+
+impl Model {
+    /// What the model is for.
+    pub fn kind(&self) -> ModelKind {
+        match self.encoder().map(|encoder| encoder.config.readout) {
+            None => ModelKind::Chat,
+            Some(Readout::Vector { .. }) => ModelKind::Embedding,
+            Some(Readout::Score { .. }) => ModelKind::Reranker,
+        }
+    }
+
+    /// Fails unless the model has states and logits.
+    pub(crate) fn check_generates(&self) -> Result<()> {
+        match self.kind() {
+            ModelKind::Chat => Ok(()),
+            kind => Err(kind.refusal("generate text")),
+        }
+    }
+
+    pub(crate) fn encoder(&self) -> Option<&Arc<Encoder>> {
+        self.0.network.encoder.as_ref()
+    }
+}
