@@ -2,7 +2,7 @@
 
 use std::{ffi::c_char, path::Path, sync::Mutex};
 
-use redpoll::{Event, GenerateOptions, LoadOptions, Model, Request, RequestId, Result, Scheduler, internal};
+use redpoll::{Event, GenerateOptions, LoadOptions, Model, Request, RequestId, Result, Scheduler, compat};
 
 use crate::boundary::lock;
 
@@ -38,7 +38,7 @@ impl Settings {
             .temperature(if self.temperature < 0.0 { 0.0 } else { self.temperature })
             .top_p(self.top_p.clamp(0.0, 1.0))
             .seed(i64::from(self.seed).cast_unsigned());
-        internal::sample_as_llama2c(options)
+        compat::sample_as_llama2c(options)
     }
 }
 
@@ -46,7 +46,7 @@ impl Context {
     pub(crate) fn open(model: &Path, tokenizer: &Path) -> Result<Self> {
         // Keys and values in f16 move the logits enough to change what a seed draws.
         let options = LoadOptions::default().tokenizer(tokenizer).exact_cache(true);
-        let model = Model::open(model, &options.gpu_layers(internal::gpu_layers_from_environment()?))?;
+        let model = Model::open(model, &options.gpu_layers(compat::gpu_layers_from_environment()?))?;
         // It would otherwise be read, and perhaps refused, at its first use.
         model.tokenizer()?;
         let stream = Stream {

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, ptr, slice, sync::Mutex};
 
-use redpoll::{Model, ModelInfo, Output, Runner, Segment, State, internal};
+use redpoll::{Model, ModelInfo, Output, Runner, Segment, State, compat};
 
 use crate::{
     boundary::lock,
@@ -69,7 +69,7 @@ impl Context {
             state.reset();
         } else {
             // SAFETY: the caller's promise; the borrow ends with this statement.
-            internal::import_flat(runner, state, &unsafe { borrow(state_in, self.state_len()) })?;
+            compat::import_flat(runner, state, &unsafe { borrow(state_in, self.state_len()) })?;
         }
         let output = if logits_out.is_null() { Output::Nothing } else { Output::LastLogits };
         // SAFETY: as above.
@@ -98,14 +98,12 @@ impl Context {
     unsafe fn export(&self, runner: &mut Runner, state: &State, flat: *mut f32) -> Result<()> {
         if !flat.is_aligned() {
             let mut aligned = vec![0.0; self.state_len()];
-            internal::export_flat(runner, state, &mut aligned)?;
+            compat::export_flat(runner, state, &mut aligned)?;
             // SAFETY: the caller's promise; NULL is aligned.
             unsafe { store(&aligned, flat) };
         } else if !flat.is_null() {
             // SAFETY: the caller's promise. The floats are only written.
-            internal::export_flat(runner, state, unsafe {
-                slice::from_raw_parts_mut(flat, self.state_len())
-            })?;
+            compat::export_flat(runner, state, unsafe { slice::from_raw_parts_mut(flat, self.state_len()) })?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
 };
 
-use redpoll::{ErrorKind, internal::file_error_kind};
+use redpoll::{ErrorKind, compat::file_error_kind};
 use redpoll_formats::ErrorKind as FileErrorKind;
 
 use crate::boundary::{Panicked, guarded, print_error};

@@ -2,7 +2,7 @@
 
 use std::{ops::ControlFlow, path::Path};
 
-use redpoll::{DType, LoadOptions, Model, internal};
+use redpoll::{DType, LoadOptions, Model, compat};
 use redpoll_core::quantize::Rounding;
 use redpoll_formats::{Architecture, Checkpoint, Error, ErrorKind, Format, ggmf};
 
@@ -23,9 +23,8 @@ pub fn load(path: &Path, threads: usize, target: Option<DType>) -> Result<Model>
     if let Some(dtype) = target.filter(|_| quantized_to(&checkpoint).is_none()) {
         quantize_matrices(&mut checkpoint, dtype).map_err(|error| error.in_file(path))?;
     }
-    let options =
-        LoadOptions::default().threads(threads).gpu_layers(internal::gpu_layers_from_environment()?);
-    Ok(internal::model_from_checkpoint(checkpoint, path, &options)?)
+    let options = LoadOptions::default().threads(threads).gpu_layers(compat::gpu_layers_from_environment()?);
+    Ok(compat::model_from_checkpoint(checkpoint, path, &options)?)
 }
 
 /// Writes `input` as a ggmf file of `dtype`. A failure leaves `output` as it was.

@@ -40,6 +40,11 @@ pub fn runner_with_isa(model: &Model, threads: usize, isa: Isa) -> Runner {
     Runner::with_isa(model, threads, isa)
 }
 
+/// Fails if the model has a GPU that was lost, and so can never run again.
+pub fn check_gpu(model: &Model) -> Result<()> {
+    model.check_gpu()
+}
+
 /// [`Model::offload`], to a device that the caller has opened.
 #[cfg(feature = "gpu")]
 pub fn offload_to(model: &Model, device: &redpoll_gpu::Device, layers: usize) -> Result<Model> {

@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, path::Path};
 use redpoll_formats::{Checkpoint, ErrorKind as FileErrorKind};
 use redpoll_text::EncodeOptions;
 
+pub use crate::offload::gpu_layers_from_environment;
 use crate::{
     Error, GenerateOptions, LoadOptions, Model, Result, Runner, State, Tokenizer, hub,
     sampler::{Draw, Logits, Penalties, Random, Sampler, Step},

@@ -1,4 +1,4 @@
-//! Runs RWKV (v4 to v7) and Llama language models.
+//! Runs RWKV (v4 to v7), Llama and their relatives.
 //!
 //! ```
 //! use redpoll::{GenerateOptions, LoadOptions, Message, Model};
@@ -14,8 +14,8 @@
 //! A [`Model`] is immutable weights, cheap to clone and share. An [`Engine`] streams the [`Request`]s of
 //! any number of threads in one batch, within a limit on memory, and a [`Conversation`] keeps its turns.
 //!
-//! Below those, a [`Scheduler`] is the batch for a caller that runs the steps itself. A [`State`] is what one sequence remembers, and a [`Runner`] has the threads and
-//! scratch memory to advance any number of states at once.
+//! Below those, a [`Scheduler`] is the batch for a caller that runs the steps itself. A [`State`] is what one
+//! sequence remembers, and a [`Runner`] has the threads and scratch memory to advance any number of states at once.
 //!
 //! On a CPU, a sequence's logits are the same bits whatever the number of threads, the way its
 //! tokens are split between calls, and the other sequences in a call.
@@ -24,6 +24,7 @@
 mod arch;
 pub mod bench;
 mod budget;
+mod cache;
 pub mod compat;
 mod conversation;
 mod convert;
@@ -34,8 +35,6 @@ mod error;
 mod generate;
 mod grammar;
 mod hub;
-#[doc(hidden)]
-pub mod internal;
 mod json;
 mod language;
 mod model;
@@ -56,6 +55,7 @@ mod transcript;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use budget::Reservation;
+pub use cache::CacheOptions;
 pub use conversation::Conversation;
 pub use convert::{Converted, convert};
 pub use embedding::{Embedder, Pooling};
@@ -75,7 +75,7 @@ pub use redpoll_core::DType;
 pub use redpoll_hub::{Progress as DownloadProgress, Stage as DownloadStage};
 pub use redpoll_text::{Message, Role, RoleNames, Tool, ToolCall};
 pub use runner::{Output, Outputs, Runner, Segment};
-pub use state::{CacheOptions, State};
+pub use state::State;
 pub use tokenizer::Tokenizer;
 pub use transcript::Transcript;
 

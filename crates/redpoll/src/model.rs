@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    ops::ControlFlow,
     path::Path,
     sync::{Arc, OnceLock},
 };
@@ -11,7 +10,7 @@ use redpoll_cpu::{Cpu, Isa};
 use redpoll_formats::Checkpoint;
 
 use crate::{
-    Completion, DType, GenerateOptions, LoadOptions, Prompt, Request, Result, Scheduler, Tokenizer,
+    DType, LoadOptions, Result, Tokenizer,
     arch::LoadError,
     hub,
     language::{Clues, Fetch, Language},
@@ -30,7 +29,7 @@ pub(crate) struct Loaded {
     pub network: Network,
     pub isa: Isa,
     pub info: ModelInfo,
-    threads: usize,
+    pub threads: usize,
     /// The adapter to offload to.
     gpu: Option<String>,
     clues: Arc<Clues>,
@@ -160,7 +159,11 @@ impl Model {
 
     /// The memory that its weights take.
     pub(crate) fn memory(&self) -> u64 {
-        self.info().weight_bytes.iter().map(|(_, bytes)| bytes).sum()
+        self.info()
+            .weight_bytes
+            .iter()
+            .map(|&(dtype, bytes)| dtype.widened_bytes(bytes).unwrap_or(bytes))
+            .sum()
     }
 
     /// Fails if it has a GPU that was lost, and so can never run again.
@@ -178,12 +181,6 @@ impl Model {
             Some(language) => Ok(language),
             None => self.0.clues.find().map(|found| self.0.language.get_or_init(|| found)),
         }
-    }
-
-    /// Continues a text, or replies to messages. To stream, or to run many prompts, use a [`Scheduler`].
-    pub fn generate(&self, prompt: impl Into<Prompt>, options: &GenerateOptions) -> Result<Completion> {
-        let request = Request::new(self, prompt, options)?;
-        Scheduler::new(self, self.0.threads).run(request, |_| ControlFlow::Continue(()))
     }
 }
 

@@ -167,10 +167,14 @@ impl LoadOptions {
         if let Some(dtype) = self.quant {
             quantize_tensors(&mut checkpoint.tensors, dtype)?;
         }
-        match self.before_reading.as_ref().and_then(|check| lock(&check.0).take()) {
-            Some(check) => check(checkpoint.tensors.values().map(|tensor| tensor.byte_len() as u64).sum()),
-            None => Ok(()),
-        }
+        let Some(check) = self.before_reading.as_ref().and_then(|check| lock(&check.0).take()) else {
+            return Ok(());
+        };
+        let sizes = checkpoint.tensors.values().map(|tensor| {
+            let stored = tensor.byte_len() as u64;
+            tensor.dtype().widened_bytes(stored).unwrap_or(stored)
+        });
+        check(sizes.sum())
     }
 }
 

@@ -1,22 +1,14 @@
-//! What one sequence remembers, and the places where that is kept for later.
+//! What one sequence remembers.
 
-mod file;
-mod folder;
-mod index;
-mod listing;
-mod prefix;
-mod shelf;
+pub(crate) mod file;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod tuned;
-mod writer;
 
 use std::{borrow::Cow, fmt};
 
 use redpoll_cpu::{Pool, State as Memory};
 
-pub use self::prefix::CacheOptions;
-pub(crate) use self::{index::common_len, prefix::PrefixCache};
 use crate::{Error, ErrorKind, Model, Result, arch::STEP_ROWS, offload::Resident};
 
 /// The tokens that one sequence has read, as its model remembers them.

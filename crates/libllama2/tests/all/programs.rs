@@ -50,7 +50,7 @@ fn every_function_of_the_header_works_from_c_and_cpp() {
 #[test]
 #[cfg(feature = "gpu")]
 fn the_environment_chooses_the_layers_for_a_gpu() {
-    if !redpoll::internal::adapters().iter().any(|adapter| adapter.is_software) {
+    if !redpoll::adapters().iter().any(|adapter| adapter.is_software) {
         return redpoll_testkit::skip("there is no software GPU");
     }
     let (Some(write), Some(refuse), folder) = (Program::c("write.c"), Program::c("refuse.c"), files()) else {

@@ -58,7 +58,7 @@ fn fifty_thousand_tokens_take_no_more_memory() {
 #[test]
 #[cfg(feature = "gpu")]
 fn offloading_follows_loading_and_leaves_earlier_clones_alone() {
-    if !redpoll::internal::adapters().iter().any(|adapter| adapter.is_software) {
+    if !redpoll::adapters().iter().any(|adapter| adapter.is_software) {
         return skip("there is no software GPU");
     }
     let Some(program) = Program::c("offload.c") else { return };

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt, mem, sync::Arc};
 
 use super::{Request, request::Encoded};
-use crate::{Model, Output, Result, Runner, Segment, State, state::PrefixCache};
+use crate::{Model, Output, Result, Runner, Segment, State, cache::PrefixCache};
 
 /// In a long text, a state that cannot go back is cached every this many tokens.
 const SNAPSHOT_INTERVAL: usize = 1024;

@@ -14,7 +14,7 @@ use super::{Request, RequestId, lane::Lane, sequence::Sequence};
 use crate::{
     Error, Model, Reservation, Result, State,
     budget::{Budget, MEMORY_PATIENCE},
-    state::{PrefixCache, common_len},
+    cache::{PrefixCache, common_len},
 };
 
 /// A request waits for another only to save reading this many tokens, or all of its prompt.

@@ -14,6 +14,9 @@ use crate::{
     sampler::Sampler,
 };
 
+/// A text up to this size is quick to tokenize, so an error about its length gives the exact count.
+const ALWAYS_COUNTED_BYTES: usize = 64 << 10;
+
 /// What the model continues.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -83,6 +86,7 @@ impl Prompt {
             let marks = vec![tokens.len().saturating_sub(1)];
             Encoded { tokens, marks, splitter: ReasoningSplitter::answer_only(), prefill: String::new() }
         };
+        self.refuse_far_too_long(language, info.context, what)?;
         let encoded = match self {
             Self::Tokens(tokens) => raw(tokens.clone()),
             Self::Text(text) => raw(language.encode_raw(text, true)?),
@@ -92,6 +96,30 @@ impl Prompt {
         check_tokens(&format!("{what}'s token"), &encoded.tokens, info.vocab_size)?;
         check_len(what, options.initial_state.as_deref(), encoded.tokens.len(), model)?;
         Ok(encoded)
+    }
+
+    /// Refuses, without tokenizing it, a prompt that cannot fit however it is cut.
+    fn refuse_far_too_long(&self, language: &Language, context: Option<usize>, what: &str) -> Result<()> {
+        let texts = match self {
+            Self::Tokens(_) => Vec::new(),
+            Self::Text(text) => vec![text],
+            // A template may leave out what the assistant said, such as its reasoning.
+            Self::Messages(messages) => messages
+                .iter()
+                .filter(|turn| turn.role != Role::Assistant)
+                .map(|turn| &turn.content)
+                .collect(),
+        };
+        let bytes: usize = texts.iter().map(|text| text.len()).sum();
+        let Some(context) = context.filter(|&context| bytes > context.max(ALWAYS_COUNTED_BYTES)) else {
+            return Ok(());
+        };
+        let fewest: usize = texts.iter().map(|text| language.tokenizer.0.fewest_tokens(text)).sum();
+        if fewest > context {
+            let why = format!("{what} has at least {fewest} tokens, but the model's context holds {context}");
+            return Err(Error::new(ErrorKind::ContextFull, why));
+        }
+        Ok(())
     }
 }
 

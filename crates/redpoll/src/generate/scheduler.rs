@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     CacheOptions, Error, Model, Reservation, Result, Runner, Segment, arch::STEP_ROWS, budget::Budget,
-    sampler::Logits, state::PrefixCache,
+    cache::PrefixCache, sampler::Logits,
 };
 
 /// The prompt tokens in a step while another request is generating: enough for the matrix kernels'

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     Model, Outputs, Reservation, Result, Runner, State,
+    cache::PrefixCache,
     sampler::{Logits, Sampler},
-    state::PrefixCache,
 };
 
 /// Room for this many tokens is made at the start. After that, the lists double as they fill.

@@ -124,7 +124,7 @@ impl<'a> Contents<'a> {
 }
 
 /// The length of the file of a state at `position` with `extra` bytes.
-pub(super) fn file_bytes(model: &Model, position: usize, extra: usize) -> u128 {
+pub(crate) fn file_bytes(model: &Model, position: usize, extra: usize) -> u128 {
     let contents = Contents::of(model, position);
     let fixed: u128 = contents.fixed().map(|(_, shape)| 4 * shape.flat_len() as u128).sum();
     let kept =
@@ -161,7 +161,7 @@ impl<W: Write> Hashed<W> {
 }
 
 /// Writes the whole file of a state that has nothing on a GPU.
-pub(super) fn write(state: &State, extra: &[u8], out: impl Write) -> io::Result<()> {
+pub(crate) fn write(state: &State, extra: &[u8], out: impl Write) -> io::Result<()> {
     let contents = Contents::of(&state.model, state.position);
     let mut out = Hashed { stream: BufWriter::new(out), hash: XxHash3_128::new() };
     out.put(&MAGIC)?;
@@ -193,7 +193,7 @@ pub(super) fn write(state: &State, extra: &[u8], out: impl Write) -> io::Result<
 }
 
 /// A file whose head is sound and fits the model, and whose length is right.
-pub(super) struct StateFile<'a> {
+pub(crate) struct StateFile<'a> {
     model: &'a Model,
     path: &'a Path,
     input: Hashed<BufReader<File>>,

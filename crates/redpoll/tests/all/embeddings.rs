@@ -1,6 +1,6 @@
 //! Embeddings.
 
-use redpoll::{DType, Pooling, Runner, internal::Embedder};
+use redpoll::{DType, Embedder, Pooling, Runner};
 use redpoll_testkit::{Rng, RwkvSpec, Tensor, Version, relative_error};
 
 use crate::{support::open, text_support::models};

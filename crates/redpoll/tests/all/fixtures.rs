@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use redpoll::{Runner, internal::runner_with_isa};
+use redpoll::{Runner, bench::runner_with_isa};
 use redpoll_cpu::Isa;
 use redpoll_testkit::{Output, Rwkv, argmax, fixtures, mean_kl, relative_error, smollm2};
 

@@ -4,7 +4,8 @@ use std::{env, fs};
 
 use redpoll::{
     CacheOptions, DType, ErrorKind, LoadOptions, Model, Output, Request, Runner, Scheduler, Segment, State,
-    internal::{adapters, check_gpu, offload_to},
+    adapters,
+    bench::{check_gpu, offload_to},
 };
 use redpoll_gpu::{Device, DeviceOptions};
 use redpoll_testkit::{

@@ -1,6 +1,6 @@
 //! Generated models against the plain f64 references.
 
-use redpoll::{DType, LoadOptions, Model, Output, Runner, Segment, internal::runner_with_isa};
+use redpoll::{DType, LoadOptions, Model, Output, Runner, Segment, bench::runner_with_isa};
 use redpoll_cpu::Isa;
 use redpoll_testkit::{LlamaSpec, Rng, RopeScaling, RwkvSpec, Tensor, Version, mean_kl, relative_error};
 

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow::{Break, Continue};
 
-use redpoll::{Event, Output, Runner, Scheduler, Segment, internal::Transcript};
+use redpoll::{Event, Output, Runner, Scheduler, Segment, Transcript};
 use redpoll_testkit::{Rng, RwkvSpec, Version};
 
 use crate::{

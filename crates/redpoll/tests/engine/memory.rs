@@ -5,7 +5,9 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use redpoll::{Engine, EngineOptions, ErrorKind, GenerateOptions, LoadOptions, Model, Request, Stream};
+use redpoll::{
+    Engine, EngineOptions, ErrorKind, GenerateOptions, LoadOptions, Message, Model, Prompt, Request, Stream,
+};
 use redpoll_testkit::{LlamaSpec, RwkvSpec, Version};
 
 use crate::{
@@ -160,4 +162,18 @@ fn a_context_can_be_shortened_and_changes_nothing_before_its_end() {
     assert_same(&cut, &whole.generate("abc", &letters(&whole, 8)).unwrap());
     let error = short.generate("a".repeat(11), &GenerateOptions::default()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::ContextFull);
+}
+
+#[test]
+fn a_prompt_that_is_far_too_long_is_refused_without_an_exact_count() {
+    let model = deep_llama();
+    let refusal = |prompt: Prompt| {
+        let error = Request::new(&model, prompt, &GenerateOptions::default()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ContextFull);
+        error.to_string()
+    };
+    let huge = "some words ".repeat(100_000);
+    assert!(refusal(huge.as_str().into()).contains("has at least"));
+    assert!(refusal(Message::user(&huge).into()).contains("has at least"));
+    assert!(!refusal(huge[..20_000].into()).contains("at least"));
 }

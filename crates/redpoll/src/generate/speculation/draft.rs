@@ -7,8 +7,8 @@ use crate::{
     CacheOptions, Error, Model, Output, Result, Runner, Segment, State,
     arch::STEP_ROWS,
     budget::Budget,
+    cache::PrefixCache,
     sampler::{Logits, Sampler},
-    state::PrefixCache,
 };
 
 /// The least probability, by the draft's own logits, of each grade but the lowest.

@@ -17,12 +17,13 @@ use tempfile::NamedTempFile;
 use twox_hash::XxHash3_128;
 
 use super::{
-    State,
-    file::{self, StateFile},
     listing::{Listed, Listing, Name, extra_bytes},
     shelf::Entry,
 };
-use crate::{Error, ErrorKind, Model, Result, lock};
+use crate::{
+    Error, ErrorKind, Model, Result, State, lock,
+    state::file::{self, StateFile},
+};
 
 const PARTIAL_PREFIX: &str = ".redpoll-cache-";
 const PARTIAL_SUFFIX: &str = ".partial";

@@ -5,8 +5,8 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use super::{State, index::Index};
-use crate::{budget::Evictable, lock};
+use super::index::Index;
+use crate::{State, budget::Evictable, lock};
 
 /// The address of the state that a sequence started from, or 0 for the model's initial one.
 pub(super) type OriginId = usize;

@@ -8,12 +8,11 @@ use std::{
 };
 
 use super::{
-    State,
     folder::Folder,
     shelf::{Entry, OriginId, Shelf},
     writer::Writer,
 };
-use crate::{Model, Result, budget::Budget, lock};
+use crate::{Model, Result, State, budget::Budget, lock};
 
 /// The least that may wait to be written to the folder. It is the cache's own limit if that is more,
 /// since entries that are also in memory wait for free.
