@@ -1,4 +1,4 @@
-//! `redpoll embed`.
+//! `redpoll embed` and `rerank`.
 
 use std::{
     io::{self, IsTerminal},
@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use redpoll::{Embedder, Pooling};
+use redpoll::{Embedder, Pooling, Reranker};
+use serde::Serialize;
 
 use crate::{
     input::Input,
@@ -30,6 +31,9 @@ pub struct Embed {
     /// What a chat model makes of a line: the mean of its final hidden states, the last one, or RWKV's whole state
     #[arg(long, value_name = "mean|last|state", default_value = "mean")]
     pooling: Pooling,
+    /// Cut a line that is longer than the model's context, instead of refusing it
+    #[arg(long)]
+    truncate: bool,
     #[command(flatten)]
     tokenizer: TokenizerArg,
 }
@@ -38,12 +42,63 @@ impl Embed {
     pub fn run(self) -> Result<()> {
         let input = read(self.file.as_deref())?;
         let Loaded { engine, model } = self.tokenizer.load(&self.model)?;
-        let embedder = |texts: &[&str]| Embedder::new(&model, texts.to_vec(), self.pooling);
+        let embedder = |texts: &[&str]| {
+            let build = if self.truncate { Embedder::truncating } else { Embedder::new };
+            build(&model, texts.to_vec(), self.pooling)
+        };
         // A tokenizer or a pooling that the model lacks is no line's fault.
         model.tokenizer()?;
         let group = (GROUP_FLOATS / embedder(&[])?.vector_len()).clamp(1, GROUP_LINES);
         let embed = |texts: &[&str]| engine.embed(embedder(texts)?).wait();
         for_each_line(&input, group, embed, |_, _, vector| output::print_json(&vector))?.check()
+    }
+}
+
+/// Score each line of text against a query, and print a line of JSON for each, the best first
+#[derive(clap::Args)]
+#[command(mut_args(crate::model::hide_speculation))]
+pub struct Rerank {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// What the lines should answer
+    query: String,
+    /// The lines; without it, or with `-`, they are read from stdin
+    file: Option<PathBuf>,
+    /// Print only the best N
+    #[arg(long, value_name = "N")]
+    top: Option<usize>,
+    /// Cut a line that does not fit in the model's context with the query, instead of refusing it
+    #[arg(long)]
+    truncate: bool,
+    #[command(flatten)]
+    tokenizer: TokenizerArg,
+}
+
+#[derive(Serialize)]
+struct Scored<'a> {
+    line: usize,
+    score: f32,
+    text: &'a str,
+}
+
+impl Rerank {
+    pub fn run(self) -> Result<()> {
+        ensure!(!self.query.trim().is_empty(), "the query is empty");
+        let input = read(self.file.as_deref())?;
+        let Loaded { engine, model } = self.tokenizer.load(&self.model)?;
+        let reranker = |texts: &[&str]| Reranker::new(&model, &self.query, texts, self.truncate);
+        // A model of another kind, or one with no tokenizer, is no line's fault.
+        reranker(&[])?;
+        model.tokenizer()?;
+        let mut rows = Vec::new();
+        let rerank = |texts: &[&str]| engine.rerank(reranker(texts)?).wait();
+        let tally = for_each_line(&input, GROUP_LINES, rerank, |line, text, score| {
+            rows.extend(score.map(|score| Scored { line, score, text }));
+            Ok(())
+        })?;
+        rows.sort_by(|a, b| b.score.total_cmp(&a.score));
+        rows.iter().take(self.top.unwrap_or(usize::MAX)).try_for_each(output::print_json)?;
+        tally.check()
     }
 }
 

@@ -18,6 +18,7 @@ mod progress;
 mod run;
 mod sampling;
 mod serve;
+mod store;
 mod text;
 mod tokenize;
 
@@ -30,7 +31,7 @@ use clap::Parser;
 
 pub use crate::progress::downloads as show_downloads;
 
-/// Runs RWKV and Llama language models.
+/// Runs RWKV, Llama and related language models.
 #[derive(Parser)]
 #[command(name = "redpoll", bin_name = "redpoll", version)]
 enum Command {
@@ -38,6 +39,10 @@ enum Command {
     Chat(Box<chat::Chat>),
     Serve(Box<serve::Serve>),
     Embed(embed::Embed),
+    Rerank(embed::Rerank),
+    Pull(store::Pull),
+    List(store::List),
+    Rm(store::Rm),
     Tokenize(tokenize::Tokenize),
     Info(info::Info),
     Convert(convert::Convert),
@@ -76,6 +81,10 @@ fn execute(command: Command) -> u8 {
         Command::Chat(chat) => chat.run(),
         Command::Serve(serve) => serve.run(),
         Command::Embed(embed) => embed.run(),
+        Command::Rerank(rerank) => rerank.run(),
+        Command::Pull(pull) => pull.run(),
+        Command::List(list) => list.run(),
+        Command::Rm(rm) => rm.run(),
         Command::Tokenize(tokenize) => tokenize.run(),
         Command::Info(info) => info.run(),
         Command::Convert(convert) => convert.run(),

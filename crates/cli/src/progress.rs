@@ -59,7 +59,7 @@ impl Lines {
     }
 }
 
-/// Shows downloads: a bar for each file, or without a terminal, a line.
+/// Shows downloads and quantizing in bars. Without a terminal, each download gets a line.
 pub fn downloads() -> impl Fn(DownloadProgress<'_>) + Send + Sync {
     let current = Mutex::new((String::new(), ProgressBar::hidden()));
     move |DownloadProgress { file, stage, done, total, .. }| {
@@ -67,11 +67,17 @@ pub fn downloads() -> impl Fn(DownloadProgress<'_>) + Send + Sync {
         let label = match stage {
             DownloadStage::Waiting => format!("waiting for another download of {file}"),
             DownloadStage::Verifying => format!("verifying {file}"),
+            DownloadStage::Quantizing => format!("quantizing to {file}"),
+            DownloadStage::Paused => {
+                return SCREEN.suspend(|| note(format!("the hub is busy, so {file} waits for {total} s")));
+            }
             _ => format!("downloading {file}"),
         };
-        if current.0 != label {
+        // One model after another may be quantized to the same type.
+        if current.0 != label || (stage == DownloadStage::Quantizing && current.1.is_finished()) {
             current.1.finish_and_clear();
-            if !io::stderr().is_terminal() && stage != DownloadStage::Verifying {
+            let is_local = matches!(stage, DownloadStage::Verifying | DownloadStage::Quantizing);
+            if !io::stderr().is_terminal() && !is_local {
                 note(format!("{label} ({})", HumanBytes(total)));
             }
             let bar = bar(total, "{bytes}/{total_bytes} {bytes_per_sec}").with_position(done);

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use redpoll::{EngineOptions, GenerateOptions, LoadOptions, Message, Model, Prompt, Request, RoleNames};
+use redpoll::{
+    EngineOptions, GenerateOptions, LoadOptions, Message, Model, ModelKind, Prompt, Request, RoleNames,
+};
 use serde_json::{Map, Value};
 
 use crate::{
@@ -101,6 +103,10 @@ impl PromptArgs {
     /// Turns `raw` on for a model that can take nothing else.
     pub fn load(&mut self, model: &ModelArgs, options: &EngineOptions) -> Result<Loaded> {
         let loaded = Loaded::new(&model.model, options)?;
+        if loaded.model.kind() != ModelKind::Chat {
+            // The engine's refusal says what the model is for.
+            loaded.model.new_state()?;
+        }
         if !loaded.model.has_chat_template()? && !self.raw && self.system.is_none() {
             note("The model has no chat template, so it continues the text, as with --raw.");
             self.raw = true;

@@ -120,8 +120,9 @@ impl Embedder {
         if pooling != Pooling::Mean {
             return Err(Error::invalid("an embedding model pools in its own way").about("pooling"));
         }
+        let is_alone = texts.len() == 1;
         let read = |(index, prompt): (usize, Prompt)| {
-            let what = format!("text {index}");
+            let what = if is_alone { "the text".into() } else { format!("text {index}") };
             match prompt {
                 Prompt::Text(text) => Text::encode(model, &what, &text, None, truncates),
                 Prompt::Tokens(tokens) => Text::from_tokens(model, &what, tokens, truncates),

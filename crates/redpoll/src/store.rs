@@ -8,6 +8,7 @@
 //! # Ok::<(), redpoll::Error>(())
 //! ```
 
+mod description;
 pub(crate) mod quantized;
 
 use std::{
@@ -15,8 +16,9 @@ use std::{
     time::SystemTime,
 };
 
+pub use description::{Description, describe};
 use quantized::{Entry, QuantCache};
-use redpoll_hub::{Source, StoredModel};
+use redpoll_hub::StoredModel;
 
 use crate::{
     DType, Error, ErrorKind, LoadOptions, Result,
@@ -54,32 +56,6 @@ pub struct Removal {
     copies: Vec<Entry>,
 }
 
-/// A model on the hub, as far as it can be known without its weights.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Description {
-    /// Its full name.
-    pub name: String,
-    /// The name and size of each file that it needs.
-    pub files: Vec<(String, u64)>,
-    /// Whether the cache has them all.
-    pub is_stored: bool,
-    /// As in [`ModelInfo`](crate::ModelInfo), if a `config.json` or a GGUF header tells.
-    pub architecture: Option<String>,
-    /// Number of layers. RWKV's sizes are known only from its weights.
-    pub layers: Option<usize>,
-    /// Channels of the hidden state.
-    pub width: Option<usize>,
-    /// Logits for each token.
-    pub vocab_size: Option<usize>,
-    /// The most tokens in a sequence.
-    pub context: Option<usize>,
-    /// Number of weights. A `config.json` tells it only roughly.
-    pub parameters: Option<u64>,
-    /// The bytes of weights in each type, most first, for a GGUF file in one part.
-    pub weight_bytes: Vec<(DType, u64)>,
-}
-
 /// The short names that [`Model::load`](crate::Model::load) takes, each with the name that it stands for.
 pub fn short_names() -> &'static [(&'static str, &'static str)] {
     names::SHORT_NAMES
@@ -94,41 +70,11 @@ pub fn list() -> Result<Vec<Stored>> {
 
 /// Downloads what the cache lacks of the latest commit of a model, and returns its file or folder.
 pub fn pull(name: &str, options: &LoadOptions) -> Result<PathBuf> {
-    let source = hub_source(Path::new(name))?;
+    let source = hub::source_of(Path::new(name))?
+        .ok_or_else(|| Error::invalid(format!("{name} is not the name of a model on the hub")))?;
     let mut hub = hub::from_env();
     hub.refresh = true;
     hub::fetch(&hub, &source, options).map_err(|error| hub::explain(error, &source, &hub))
-}
-
-/// Whether loading `name` needs no network: it is a path, or the cache has all of it.
-pub fn is_local(name: &Path) -> bool {
-    hub::source_of(name).ok().flatten().is_none_or(|source| hub::from_env().cached(&source).is_some())
-}
-
-/// Asks the hub about a model, and downloads no weights. A model that cannot run is an error that says why.
-pub fn describe(name: &Path) -> Result<Description> {
-    let source = hub_source(name)?;
-    let hub = hub::from_env();
-    let preview = hub.preview(&source).map_err(|error| hub::explain(error, &source, &hub))?;
-    let mut description = Description {
-        name: source.to_string(),
-        files: preview.files,
-        is_stored: hub.cached(&source).is_some(),
-        ..Description::default()
-    };
-    let summary = preview.description.map(|(file, start)| hub::summarize(&file, &start)).transpose()?;
-    if let Some(summary) = summary.flatten() {
-        description.architecture = Some(summary.name.into());
-        description.parameters = Some(summary.parameters).filter(|&count| count > 0);
-        description.weight_bytes = summary.weight_bytes;
-        if let Some(architecture) = summary.architecture {
-            description.layers = Some(architecture.layers());
-            description.width = Some(architecture.width());
-            description.vocab_size = Some(architecture.vocab());
-            description.context = architecture.context();
-        }
-    }
-    Ok(description)
 }
 
 /// Finds what removing `name` would take away: a file, the GGUF file of a type, or all of a repository's
@@ -154,6 +100,17 @@ pub fn plan_removal(name: &str) -> Result<Removal> {
     Ok(Removal { models, bytes, downloads, copies })
 }
 
+/// As [`plan_removal`], but only the copies that were quantized to `quant` go.
+pub fn plan_copy_removal(name: &str, quant: DType) -> Result<Removal> {
+    let Removal { mut models, mut copies, .. } = plan_removal(name)?;
+    models.retain(|model| model.quant == Some(quant));
+    copies.retain(|copy| copy.quant == quant);
+    if copies.is_empty() {
+        return Err(Error::new(ErrorKind::Io, format!("there is no {quant} copy of {name:?}")));
+    }
+    Ok(Removal { models, bytes: copies.iter().map(|copy| copy.bytes).sum(), downloads: None, copies })
+}
+
 impl Removal {
     /// Removes the files. It fails if one of them is still being downloaded.
     pub fn carry_out(self) -> Result<()> {
@@ -168,11 +125,6 @@ impl Removal {
         }
         Ok(())
     }
-}
-
-fn hub_source(name: &Path) -> Result<Source> {
-    let source = hub::source_of(name)?;
-    source.ok_or_else(|| Error::invalid(format!("{} is not the name of a model on the hub", name.display())))
 }
 
 fn listing(downloads: &[StoredModel], copies: &[Entry]) -> Vec<Stored> {

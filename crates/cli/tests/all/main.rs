@@ -2,6 +2,7 @@
 
 mod bench;
 mod convert;
+mod encoders;
 #[cfg(feature = "gpu")]
 mod gpu;
 #[cfg(unix)]
@@ -12,4 +13,5 @@ mod manuals;
 mod resume;
 mod run;
 mod schema;
+mod store;
 mod support;

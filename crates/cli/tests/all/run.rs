@@ -191,6 +191,19 @@ fn guessing_is_counted_and_changes_no_token() {
     assert_eq!(run(&["--speculate", "off"]), (text.clone(), false));
     assert_eq!(run(&[]), (text.clone(), true));
     assert_eq!(run(&["--draft", model.path().to_str().unwrap()]), (text, true));
-    redpoll("run", model.path(), &["Hi", "--draft", rwkv(256).path().to_str().unwrap()])
+    redpoll("run", model.path(), &["Hi", "--draft", rwkv(65_536).path().to_str().unwrap()])
         .fails("", &["vocabulary"]);
+}
+
+#[test]
+fn a_chat_template_comes_from_a_file_however_it_was_saved() {
+    let model = LlamaSpec::default().build().folder();
+    let file = model.path().join("other.jinja");
+    let run = |args: &[&str]| redpoll("run", model.path(), &[args, &["--json", "--seed=1", "-n=4"]].concat());
+    let templated = || run(&["Hi", "--chat-template", file.to_str().unwrap()]);
+    templated().fails("", &["other.jinja"]);
+    fs::write(&file, "\u{feff}Q: {{ messages[0].content }}\r\nA:\r\n").unwrap();
+    assert_eq!(templated().json(""), run(&["--raw", "Q: Hi\nA:"]).json(""));
+    fs::write(&file, "{% if %}").unwrap();
+    templated().fails("", &["template"]);
 }

@@ -13,13 +13,14 @@ use redpoll_testkit::{RwkvSpec, Version};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// `redpoll SUBCOMMAND MODEL ARGS`, with no network and no one's hub cache.
+/// `redpoll SUBCOMMAND MODEL ARGS`, with no network and no one's caches.
 pub fn redpoll(subcommand: &str, model: impl AsRef<OsStr>, args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_redpoll"));
     command.arg(subcommand).arg(model).args(args);
     command
         .env("HF_HUB_OFFLINE", "1")
-        .env("HF_HUB_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("no-hub"));
+        .env("HF_HUB_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("no-hub"))
+        .env("REDPOLL_QUANT_CACHE_GB", "0");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

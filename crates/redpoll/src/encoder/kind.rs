@@ -20,6 +20,13 @@ pub enum ModelKind {
 }
 
 impl ModelKind {
+    pub(crate) fn of(readout: Readout) -> Self {
+        match readout {
+            Readout::Vector { .. } => Self::Embedding,
+            Readout::Score { .. } => Self::Reranker,
+        }
+    }
+
     /// `chat`, `embedding` or `reranker`.
     pub fn name(self) -> &'static str {
         match self {
@@ -43,11 +50,7 @@ impl ModelKind {
 impl Model {
     /// What the model is for.
     pub fn kind(&self) -> ModelKind {
-        match self.encoder().map(|encoder| encoder.config.readout) {
-            None => ModelKind::Chat,
-            Some(Readout::Vector { .. }) => ModelKind::Embedding,
-            Some(Readout::Score { .. }) => ModelKind::Reranker,
-        }
+        self.encoder().map_or(ModelKind::Chat, |encoder| ModelKind::of(encoder.config.readout))
     }
 
     /// Fails unless the model has states and logits.

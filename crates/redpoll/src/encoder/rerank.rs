@@ -48,8 +48,12 @@ impl Reranker {
     ) -> Result<Self> {
         let encoder = model.encoder().filter(|_| model.kind() == ModelKind::Reranker);
         let encoder = encoder.ok_or_else(|| model.kind().refusal("rerank"))?;
-        let pairs = documents.into_iter().enumerate().map(|(index, document)| {
-            let what = format!("document {index} with the query");
+        let documents: Vec<_> = documents.into_iter().collect();
+        let pairs = documents.iter().enumerate().map(|(index, document)| {
+            let what = match documents.len() {
+                1 => "the document with the query".into(),
+                _ => format!("document {index} with the query"),
+            };
             Text::encode(model, &what, query, Some(document.as_ref()), truncates)
                 .map_err(|error| error.about("documents"))
         });

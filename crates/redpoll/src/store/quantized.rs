@@ -13,10 +13,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::{self, Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, Mutex},
     time::{Duration, SystemTime},
 };
 
@@ -24,7 +21,9 @@ use redpoll_formats::{Checkpoint, Tensor};
 use serde_json::{Value, json};
 use twox_hash::XxHash3_128;
 
-use crate::{DType, DownloadProgress, DownloadStage, Error, LoadOptions, Result, options::DownloadCallback};
+use crate::{
+    DType, DownloadProgress, DownloadStage, Error, LoadOptions, Result, lock, options::DownloadCallback,
+};
 
 const ABOUT: &str = "about.json";
 const DEFAULT_GIGABYTES: f64 = 20.0;
@@ -71,35 +70,49 @@ pub fn apply(options: &LoadOptions, path: Option<&Path>, checkpoint: &mut Checkp
     if bytes < LEAST_BYTES {
         return Ok(());
     }
-    if let Some(callback) = &options.on_download {
-        report(&mut made, quant, bytes, callback);
+    let meter = Arc::new(Meter {
+        quant,
+        total: bytes,
+        done: Mutex::default(),
+        callback: options.on_download.clone(),
+    });
+    if meter.callback.is_some() {
+        made.iter_mut().for_each(|(_, tensor)| **tensor = metered(tensor.clone(), meter.clone()));
     }
     // A LoRA changes what is quantized.
     if let Some(path) = path.filter(|_| options.loras.is_empty()) {
-        QuantCache::from_env()?.attach(path, quant, &mut made);
+        QuantCache::from_env()?.attach(path, &mut made, &meter);
     }
     Ok(())
 }
 
-/// Makes each matrix report its progress when it is quantized. One that the cache has reports nothing.
-fn report(matrices: &mut Matrices<'_>, quant: DType, total: u64, callback: &DownloadCallback) {
-    let done = Arc::new(AtomicU64::new(0));
-    for (_, tensor) in matrices {
-        let quantizing = tensor.clone();
-        let done = done.clone();
-        let callback = callback.clone();
-        **tensor = Tensor::computed(tensor.dtype(), tensor.shape(), move || {
-            let bytes = quantizing.bytes()?.to_vec();
-            let done = done.fetch_add(bytes.len() as u64, Ordering::Relaxed) + bytes.len() as u64;
-            callback.0(DownloadProgress::new(
-                &quant.to_string(),
-                DownloadStage::Quantizing,
-                done.min(total),
-                total,
-            ));
-            Ok(bytes)
-        });
+/// Reports how far quantizing has come. It is silent for as long as the cache has every matrix.
+struct Meter {
+    quant: DType,
+    total: u64,
+    /// The bytes that are ready, and whether any of them had to be quantized.
+    done: Mutex<(u64, bool)>,
+    callback: Option<DownloadCallback>,
+}
+
+impl Meter {
+    fn count(&self, bytes: usize, was_quantized: bool) {
+        let mut done = lock(&self.done);
+        *done = (self.total.min(done.0 + bytes as u64), done.1 || was_quantized);
+        if let (Some(callback), (done, true)) = (&self.callback, *done) {
+            let name = self.quant.to_string();
+            callback.0(DownloadProgress::new(&name, DownloadStage::Quantizing, done, self.total));
+        }
     }
+}
+
+fn metered(quantizing: Tensor, meter: Arc<Meter>) -> Tensor {
+    let shape = quantizing.shape().to_vec();
+    Tensor::computed(quantizing.dtype(), &shape, move || {
+        let bytes = quantizing.bytes()?.to_vec();
+        meter.count(bytes.len(), true);
+        Ok(bytes)
+    })
 }
 
 /// How the cache names the model at `path`. Links are not followed, since the hub's lead to nameless blobs.
@@ -136,7 +149,8 @@ impl QuantCache {
     }
 
     /// Sends the matrices that are `made` of the model at `path` through the cache.
-    fn attach(&self, path: &Path, quant: DType, made: &mut Matrices<'_>) {
+    fn attach(&self, path: &Path, made: &mut Matrices<'_>, meter: &Arc<Meter>) {
+        let quant = meter.quant;
         let bytes = made.iter().map(|(_, tensor)| (tensor.byte_len() + CHECKSUM_BYTES) as u64).sum();
         if bytes > self.most_bytes {
             return;
@@ -152,7 +166,7 @@ impl QuantCache {
         let folder: Arc<Path> = folder.into();
         for (name, tensor) in made {
             let file = hash(&format!("{stamp} {name} {tensor:?}"));
-            **tensor = cached(tensor.clone(), folder.clone(), file);
+            **tensor = cached(tensor.clone(), folder.clone(), file, meter.clone());
         }
     }
 
@@ -223,10 +237,11 @@ fn prepare(folder: &Path, about: &str) -> io::Result<()> {
 }
 
 /// A tensor with the bytes of `quantizing`, which it runs only if `file` does not hold them.
-fn cached(quantizing: Tensor, folder: Arc<Path>, file: String) -> Tensor {
+fn cached(quantizing: Tensor, folder: Arc<Path>, file: String, meter: Arc<Meter>) -> Tensor {
     let shape = quantizing.shape().to_vec();
     Tensor::computed(quantizing.dtype(), &shape, move || {
         if let Some(bytes) = read(&folder.join(&file), quantizing.byte_len()) {
+            meter.count(bytes.len(), false);
             return Ok(bytes);
         }
         let bytes = quantizing.bytes()?.to_vec();
@@ -298,7 +313,7 @@ fn checksum(bytes: &[u8]) -> [u8; CHECKSUM_BYTES] {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::{AtomicUsize, Ordering};
 
     use redpoll_formats::Tensors;
 
@@ -316,7 +331,8 @@ mod tests {
             Ok(vec![fill; 34])
         });
         let mut tensors = Tensors::from([("a".into(), quantizing.clone()), ("b".into(), quantizing)]);
-        cache.attach(model, DType::Q8_0, &mut tensors.iter_mut().collect::<Vec<_>>());
+        let meter = Meter { quant: DType::Q8_0, total: 2 * 34, done: Mutex::default(), callback: None };
+        cache.attach(model, &mut tensors.iter_mut().collect::<Vec<_>>(), &meter.into());
         assert!(tensors.values().all(|tensor| *tensor.bytes().unwrap() == [fill; 34]));
         runs.load(Ordering::Relaxed)
     }
