@@ -35,8 +35,9 @@ pub fn import(gguf: &GgufVocabulary, kinds: &[Kind]) -> Parsed<Tokenizer> {
         }
         vocab.insert(piece, id);
     }
+    // Converters copy ids from `config.json`, where they may be left over from another model.
     let id = |declared: Option<u32>, name: &str| {
-        let id = declared.or(vocab.get(name).copied()).filter(|&id| (id as usize) < kinds.len());
+        let id = vocab.get(name).copied().or(declared).filter(|&id| (id as usize) < kinds.len());
         id.ok_or_else(|| format!("there is no {name} token"))
     };
     let frames =

@@ -30,6 +30,8 @@ pub fn export(tokenizer: &Tokenizer, vocab_size: usize) -> Parsed<GgufVocabulary
     gguf.separator_token_id = tokenizer.frames.as_ref().and_then(|frames| frames.closing());
     if gguf.separator_token_id.is_some() {
         gguf.add_eos_token = Some(true);
+        let opening = tokenizer.frames.as_ref().and_then(|frames| frames.opening());
+        gguf.bos_token_id = opening.or(gguf.bos_token_id);
     }
     describe_encoder(&tokenizer.tables, &mut gguf)?;
     Ok(gguf)
