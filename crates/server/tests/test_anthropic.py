@@ -98,6 +98,16 @@ def test_what_claude_code_adds_changes_nothing(llama):
     assert send(llama, system=system, messages=messages, **extra).content == send(llama, system="Hi").content
 
 
+def test_a_thread_is_not_held_so_its_client_sends_the_history_again(llama):
+    thread = llama.anthropic.beta.messages.thread(
+        model="m", max_tokens=8, system="Hi", extra_body={"temperature": 0}
+    )
+    first = thread.send(*HELLO)
+    history = [*HELLO, {"role": "assistant", "content": first.content[0].text}, *HELLO]
+    expected = llama.chat([{"role": "system", "content": "Hi"}, *history], max_tokens=8, temperature=0)
+    assert thread.send(*HELLO).content[0].text == expected.choices[0].message.content
+
+
 def test_errors_and_models_have_its_shapes(llama):
     def refusal(**fields):
         with pytest.raises(anthropic.BadRequestError) as caught:

@@ -4,7 +4,7 @@ mod request;
 
 use axum::http::StatusCode;
 use redpoll::{Completion, FinishReason};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use self::request::Request;
@@ -22,13 +22,17 @@ use crate::{
 /// Clients send a thinking block back only if it has a signature. Nothing checks this one.
 const SIGNATURE: &str = "unsigned";
 
+const THREAD_NOT_FOUND: &str = "thread_not_found";
+
 /// These are about bookkeeping, speed, or trimming a history that is refused here if it is too long.
-const HARMLESS: [&str; 8] = [
+const HARMLESS: [&str; 10] = [
     "anthropic_version",
+    "billing_policy",
     "cache_control",
     "context_management",
     "diagnostics",
     "inference_geo",
+    "server_timeout_minutes",
     "speed",
     "user_profile_id",
     "workspace_id",
@@ -51,7 +55,26 @@ fn error_object(error: &ApiError) -> Value {
     };
     // This API has no codes, so agents look for these words to know that they must shorten a history.
     let opening = if error.code == "context_length_exceeded" { "prompt is too long: " } else { "" };
-    json!({"type": kind, "message": format!("{opening}{}", error.message)})
+    let mut object = json!({"type": kind, "message": format!("{opening}{}", error.message)});
+    if error.code == THREAD_NOT_FOUND {
+        object["details"] = json!({"error_code": THREAD_NOT_FOUND});
+    }
+    object
+}
+
+/// A client's wish that the server hold its history.
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase", expecting = "an object with a `type`")]
+enum Thread {
+    Create {},
+    Continue {},
+}
+
+/// No thread is held. A client that is told so sends its whole history, whose start is in the cache.
+fn check_thread(fields: &mut Fields) -> Result<()> {
+    let Some(Thread::Continue {}) = fields.get("thread")? else { return Ok(()) };
+    let message = "this server holds no threads; send the whole history";
+    Err(ApiError::new(StatusCode::NOT_FOUND, THREAD_NOT_FOUND, message))
 }
 
 pub struct Messages {
@@ -142,6 +165,7 @@ impl Dialect for Messages {
     const KEEP_ALIVE: &str = "event: ping\ndata: {\"type\":\"ping\"}\n\n";
 
     fn read(fields: &mut Fields, context: &Context) -> Result<(Self, Order)> {
+        check_thread(fields)?;
         let request: Request = fields.take()?;
         let reply = Self {
             id: format!("msg_{}", context.ticket.id),

@@ -3,8 +3,7 @@
 use std::{iter, sync::Arc};
 
 use redpoll::{FinishReason, Logprobs, Prompt, Request, Tokenizer};
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{
     envelope::{Envelope, ResponseFormat},
@@ -63,8 +62,18 @@ struct Choice {
 struct Table {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f32>>,
-    top_logprobs: Vec<Option<Map<String, Value>>>,
+    top_logprobs: Vec<Option<Alternatives>>,
     text_offset: Vec<usize>,
+}
+
+/// An object of texts and their log-probabilities. Evaluators compare these with `token_logprobs` for
+/// equality, so they must be written as `f32` too, which a JSON value would not do.
+struct Alternatives(Vec<(String, f32)>);
+
+impl Serialize for Alternatives {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_map(self.0.iter().map(|(text, logprob)| (text, logprob)))
+    }
 }
 
 impl Dialect for Completions {
@@ -178,11 +187,14 @@ impl Table {
         self.token_logprobs.push(logprobs.map(|logprobs| logprobs.chosen));
         // As at OpenAI, the token itself is always listed. Of two with the same text, the likelier is.
         self.top_logprobs.push(logprobs.map(|logprobs| {
-            let mut top = Map::new();
+            let mut top = Vec::<(String, f32)>::new();
             for &(id, logprob) in logprobs.top.iter().chain([&(id, logprobs.chosen)]) {
-                top.entry(text(id)).or_insert(logprob.into());
+                let text = text(id);
+                if top.iter().all(|(listed, _)| *listed != text) {
+                    top.push((text, logprob));
+                }
             }
-            top
+            Alternatives(top)
         }));
     }
 }
