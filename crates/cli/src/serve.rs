@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::{Arg, builder::BoolishValueParser, value_parser};
-use redpoll::{Engine, State};
+use redpoll::{Engine, State, store};
 use redpoll_server::{Log, LogFormat, Models, Offer, Options, Server, Signals, info, warn};
 
 use crate::{cache::CacheArgs, model::LoadArgs, sampling::SamplingArgs, text::LanguageArgs};
@@ -146,13 +146,15 @@ impl Serve {
                 let model = engine.load(source)?;
                 let mut states = Vec::new();
                 for (name, path) in &self.named_state {
-                    let state = State::load_tuned(&model, path).with_context(|| format!("the state {name}"))?;
+                    let state =
+                        State::load_tuned(&model, path).with_context(|| format!("the state {name}"))?;
                     states.push((name.clone(), state));
                 }
                 Ok(Models::One { name: names.remove(0), model, states })
             }
             sources => {
-                let offer = |(name, source): (String, &PathBuf)| Offer { name, source: source.clone(), bytes: 0 };
+                let offer =
+                    |(name, source): (String, &PathBuf)| Offer { name, source: source.clone(), bytes: 0 };
                 let offers: Vec<_> = names.into_iter().zip(sources).map(offer).collect();
                 // Downloads and failures happen now, and not in a request. The first model is loaded last,
                 // so that it stays if they do not all fit.
@@ -168,8 +170,13 @@ impl Serve {
     }
 }
 
+/// Each is opened by its path, since a name could start a download.
 fn models_on_disk() -> Vec<Offer> {
-    Vec::new() // TEMP
+    let stored = store::list().inspect_err(|error| warn!(%error, "cannot list the models on disk"));
+    (stored.into_iter().flatten())
+        .filter(|model| model.is_whole && model.quant.is_none())
+        .map(|model| Offer { name: model.name, source: model.path, bytes: model.bytes })
+        .collect()
 }
 
 /// Clients have no business knowing the folders above a model.

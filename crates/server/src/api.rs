@@ -1,12 +1,14 @@
 //! Each API's requests and replies, to and from the library's.
 
 pub mod anthropic;
+mod backlog;
 mod events;
 mod history;
 mod logprobs;
 pub mod ollama;
 pub mod openai;
 mod reply;
+mod rerank;
 pub mod responses;
 mod sampling;
 pub mod tokenize;
@@ -23,7 +25,10 @@ use axum::{
 use redpoll::Reservation;
 use serde::Serialize;
 
-pub use self::reply::{count_tokens, generate};
+pub use self::{
+    reply::{count_tokens, generate},
+    rerank::rerank,
+};
 use crate::{app::App, catalog::Entry, error::Result, helpers::Lane};
 
 fn to_json(value: &impl Serialize) -> String {

@@ -7,8 +7,7 @@ use std::{
 };
 
 use axum::http::StatusCode;
-use redpoll::{Engine, ErrorKind, Model, State};
-use serde::Serialize;
+use redpoll::{Engine, ErrorKind, Model, ModelKind, State, store};
 
 use crate::{
     Error,
@@ -53,16 +52,9 @@ pub struct Entry {
     pub model: Option<Model>,
 }
 
-/// What a model is for.
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Chat,
-}
-
 impl Entry {
-    pub fn kind(&self) -> Option<Kind> {
-        self.model.as_ref().map(|_| Kind::Chat)
+    pub fn kind(&self) -> Option<ModelKind> {
+        self.model.as_ref().map(Model::kind)
     }
 
     pub fn has_chat_template(&self) -> Option<bool> {
@@ -192,18 +184,31 @@ impl Catalog {
     }
 }
 
-/// Finds `name` as it is. Failing that, it forgives case, an owner and Ollama's `:latest`, unless that
-/// fits several.
+/// Finds `name` as it is. Failing that, it forgives case, an owner and Ollama's `:latest`, and takes the
+/// names that `redpoll pull` does, unless that fits several.
 fn position(entries: &[Entry], name: &str) -> Option<usize> {
     fn core(name: &str) -> &str {
         let name = name.strip_suffix(":latest").unwrap_or(name);
         name.rsplit_once('/').map_or(name, |(_, last)| last)
     }
-    entries.iter().position(|entry| entry.name == name).or_else(|| {
-        let mut alike =
-            (0..entries.len()).filter(|&at| core(&entries[at].name).eq_ignore_ascii_case(core(name)));
-        alike.next().filter(|_| alike.next().is_none())
-    })
+    let only = |fits: &dyn Fn(&str) -> bool| {
+        let mut fitting = (0..entries.len()).filter(|&at| fits(&entries[at].name));
+        fitting.next().filter(|_| fitting.next().is_none())
+    };
+    let short = store::short_names().iter().find(|(short, _)| short.eq_ignore_ascii_case(name));
+    let full = short.map_or(name, |(_, full)| full);
+    only(&|known| known == name)
+        .or_else(|| only(&|known| core(known).eq_ignore_ascii_case(core(name))))
+        .or_else(|| only(&|known| is_stored_as(full, known)))
+}
+
+/// Whether `known` is the repository `name`, or a file in it, of the type that follows a colon if one does.
+fn is_stored_as(name: &str, known: &str) -> bool {
+    let (name, known) = (name.to_ascii_lowercase(), known.to_ascii_lowercase());
+    let (repository, kind) = name.split_once(':').unwrap_or((&name, ""));
+    let file = known.strip_prefix(repository).and_then(|rest| rest.strip_prefix('/'));
+    let has_kind = |file: &str| kind.is_empty() || file.split(['/', '-', '.']).any(|word| word == kind);
+    known == name || (repository.contains('/') && file.is_some_and(has_kind))
 }
 
 pub fn no_such_model() -> ApiError {

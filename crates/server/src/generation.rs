@@ -38,8 +38,8 @@ pub struct Generation {
     memory: Reservation,
     /// What the dialect may keep of the request, such as a prompt to echo.
     kept_bytes: usize,
-    /// What the events that are not written yet will take as JSON.
-    unwritten_bytes: usize,
+    /// What the events that the client does not have yet take as JSON.
+    unsent_bytes: usize,
     /// Blames a failure on the right field.
     blame: fn(redpoll::Error) -> ApiError,
 }
@@ -92,7 +92,7 @@ impl Generation {
             is_streamed,
             memory,
             kept_bytes,
-            unwritten_bytes: 0,
+            unsent_bytes: 0,
             blame,
         }
     }
@@ -117,13 +117,13 @@ impl Generation {
         .await
     }
 
-    /// Tells it that the deltas so far have been passed on to the client.
-    pub fn mark_written(&mut self) {
-        self.unwritten_bytes = 0;
+    /// Tells it that the deltas so far have been written, and how much of that the client has yet to take.
+    pub fn mark_written(&mut self, unread_bytes: usize) {
+        self.unsent_bytes = unread_bytes;
     }
 
-    pub fn unwritten_bytes(&self) -> usize {
-        self.unwritten_bytes
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent_bytes
     }
 
     /// Hands over the memory that was reserved for the reply's JSON.
@@ -171,8 +171,8 @@ impl Generation {
             StreamEvent::Reasoning(_) => self.usage.reasoning_tokens = choice.tokens,
             _ => {}
         }
-        self.unwritten_bytes += choice.delta.add(event);
-        let needed = (self.kept_bytes + self.unwritten_bytes).next_multiple_of(MEMORY_STEP);
+        self.unsent_bytes += choice.delta.add(event);
+        let needed = (self.kept_bytes + self.unsent_bytes).next_multiple_of(MEMORY_STEP);
         if needed as u64 != self.memory.bytes() {
             self.app.hold_reply(&mut self.memory, needed)?;
         }

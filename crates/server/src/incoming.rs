@@ -44,6 +44,8 @@ impl Ticket {
 pub struct Incoming {
     pub app: Arc<App>,
     pub fields: Fields,
+    /// About how much is to be tokenized: the body, unless a part of it is read many times.
+    pub text_bytes: usize,
     ticket: Ticket,
     place: Place,
     memory: Reservation,
@@ -76,7 +78,7 @@ impl FromRequest<Arc<App>> for Incoming {
             Lane::Quick => body.parse()?,
             lane => app.helpers.run(lane, move || body.parse()).await?,
         };
-        Ok(Self { app: app.clone(), fields, ticket, place, memory, body_bytes })
+        Ok(Self { app: app.clone(), fields, text_bytes: body_bytes, ticket, place, memory, body_bytes })
     }
 }
 
@@ -86,9 +88,9 @@ impl Incoming {
         self,
         work: impl FnOnce(Fields, Context) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Self { app, mut fields, ticket, place, memory, body_bytes } = self;
+        let Self { app, mut fields, text_bytes, ticket, place, memory, body_bytes } = self;
         let name = fields.get::<String>("model")?;
-        let lane = match Lane::for_bytes(body_bytes) {
+        let lane = match Lane::for_bytes(text_bytes) {
             _ if !app.catalog()?.is_ready(name.as_deref()) => Lane::Disk,
             Lane::Quick if SCHEMA_FIELDS.iter().any(|name| fields.peek(name).is_some()) => Lane::Schema,
             lane => lane,

@@ -354,6 +354,19 @@ def test_usage_counts_the_cache_and_timings_come_with_it(either):
     assert timings["predicted_per_second"] == pytest.approx(rate, rel=0.01)
 
 
+def test_guesses_are_counted_and_change_nothing(serve):
+    def repeat(server):
+        reply = server.complete("a" * 50, max_tokens=60, logit_bias={str(ord("a")): 100}, logprobs=1)
+        metrics, timings = server.metrics(), reply.timings
+        counts = timings["draft_n"], timings["draft_n_accepted"]
+        assert (metrics["guesses_made_total"], metrics["guesses_kept_total"]) == counts
+        return reply.choices, counts
+
+    guessed, (made, kept) = repeat(serve())
+    assert made >= kept > 0
+    assert repeat(serve("--speculate=off")) == (guessed, (0, 0))
+
+
 def test_models(rwkv, llama):
     assert [(m.id, m.parent) for m in rwkv.client.models.list()] == [
         ("rwkv7.bin", None),

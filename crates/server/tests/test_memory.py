@@ -65,7 +65,7 @@ def test_a_reply_that_would_be_huge(small):
 
 def test_an_unread_reply_counts_until_its_client_leaves(serve):
     server = serve("--cache-size=0")
-    body = {"input": ["a"] * 200, "pooling": "state"}
+    body = {"input": ["a"] * 250, "pooling": "state"}
     size = len(server.call(EMBEDDINGS, body).data)
     assert size > 8 * MIB
     before = wait_until(lambda: (now := counted(server)) == counted(server) and now)
@@ -77,11 +77,13 @@ def test_an_unread_reply_counts_until_its_client_leaves(serve):
 
 def test_an_unread_stream_fails_alone(serve):
     server = serve("--memory=16MiB", "--cache-size=0", "--client-timeout=300")
-    with server.begin(COMPLETIONS, ENDLESS | {"n": 16, "logprobs": 20, "stream": True}):
+    with server.begin(COMPLETIONS, ENDLESS | {"n": 16, "logprobs": 20, "stream": True}) as sock:
         wait_until(lambda: server.metrics()["generated_tokens_total"])
         server.wait_for_idle()
         assert server.metrics()["generated_tokens_total"] < 100_000
         assert server.call(COMPLETIONS, SHORT).status == 200
+        assert 3 * MIB < counted(server) < 12 * MIB
+        assert b'"code":"memory_limit"' in finish(sock)[1][-500:]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on address space")

@@ -19,9 +19,22 @@ def test_each_answers_to_its_name(serve, models, rwkv, llama):
         reply, expected = server.chat(model=name, logprobs=True), alone.chat(logprobs=True)
         assert (reply.model, reply.choices) == (expected.model, expected.choices)
     for name in "gpt-4o", str(models / "rwkv6.bin"):
-        with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        with pytest.raises(openai.NotFoundError) as caught:
             server.chat(model=name)
+        assert caught.value.code == "model_not_found"
     assert error_of(server.call(CHAT, {"messages": HELLO}), 400)["param"] == "model"
+
+
+def test_a_model_answers_to_the_name_that_pulled_it(serve, models):
+    stored = {
+        "SmolLM2:135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "qwen3:0.6b": "Qwen/Qwen3-0.6B-GGUF/Qwen3-0.6B-Q8_0.gguf",
+        "Qwen/Qwen3-0.6B-GGUF:q4_k_m": "Qwen/Qwen3-0.6B-GGUF/Qwen3-0.6B-Q4_K_M.gguf",
+    }
+    server = serve(*[models / "rwkv7.bin"] * 2, *[f"--name={name}" for name in stored.values()])
+    assert {name: server.chat(model=name).model for name in stored} == stored
+    for name in "smollm2:360m", "Qwen/Qwen3-0.6B-GGUF", "Qwen/Qwen3-0.6B-GGUF:Q4_K", "HuggingFaceTB":
+        error_of(server.call(CHAT, {"model": name, "messages": HELLO}), 404)
 
 
 def test_names_must_differ(serve, models):

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pydantic
 import pytest
-from harness import HELLO, redpoll
+from harness import CHAT, HELLO, error_of, redpoll
 
 BIRD = {
     "type": "object",
@@ -123,6 +123,29 @@ def test_only_allowed_tools_are_called(either, name):
     }
     for choice in either.chat(tools=TOOLS, n=4, **fields, **WILD).choices:
         assert {called for called, _ in calls_of(choice)} == {name}
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema"),
+    [
+        ("uniqueItems", {"type": "array", "items": {"type": "boolean"}, "maxItems": 2, "uniqueItems": True}),
+        ("propertyNames", {"type": "object", "propertyNames": {"maxLength": 1}, "properties": {}}),
+        ("format", {"type": "string", "maxLength": 3, "format": "path"}),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_a_keyword(rwkv, keyword, schema):
+    parameters = {"type": "object", "properties": {"v": schema}, "required": ["v"]}
+
+    def call(**strictness):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, **strictness}}]
+        fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        return rwkv.call(CHAT, {"messages": HELLO, "seed": 1, "logit_bias": {"125": 50}, **fields, **WILD})
+
+    (made,) = call().json["choices"][0]["message"]["tool_calls"]
+    rest = {name: value for name, value in schema.items() if name != keyword}
+    jsonschema.validate(json.loads(made["function"]["arguments"])["v"], rest)
+    error = error_of(call(strict=True), 400)
+    assert error["param"] == "tools" and keyword in error["message"]
 
 
 def test_streamed_calls_add_up(either):

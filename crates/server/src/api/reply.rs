@@ -1,19 +1,18 @@
 //! The life of a request for text in any dialect: checking, queueing, and answering.
 
-use std::{convert::Infallible, iter, time::Duration};
+use std::{iter, time::Duration};
 
 use axum::{
     Json,
-    body::Body,
     http::header,
     response::{IntoResponse, Response},
 };
-use futures_util::{FutureExt, stream};
+use futures_util::FutureExt;
 use redpoll::{GenerateOptions, Message, Prompt, Request, Role};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{events::Events, held, json_response};
+use super::{backlog::Backlog, events::Events, held, json_response};
 use crate::{
     error::{ApiError, Result},
     generation::{Choice, Delta, Generation, Plan, Usage},
@@ -216,36 +215,51 @@ impl<D: Dialect> Reply<D> {
         }
         deltas.sort_by_key(|delta| delta.index);
         let app = generation.app.clone();
-        let lane = Lane::for_bytes(generation.unwritten_bytes());
+        let lane = Lane::for_bytes(generation.unsent_bytes());
         let write = move || held(dialect.whole(deltas, &generation.usage), generation.take_memory()?);
         Ok(json_response(app.helpers.run(lane, write).await?))
     }
 
-    /// A client that stops reading is not asked for more, so its events wait in the engine, which counts them.
     fn stream(self) -> Response {
-        let chunks = stream::unfold(Some(self), async |reply| {
-            let mut reply = reply?;
-            let mut events = Events::new();
-            let goes_on = reply.write_next(&mut events).await.unwrap_or_else(|error| {
-                error.log(&reply.generation.ticket.id, &reply.generation.ticket.route);
-                reply.dialect.write_error(&error, &mut events);
-                false
-            });
-            Some((Ok::<_, Infallible>(events.into_text()), goes_on.then_some(reply)))
+        let (backlog, body) = Backlog::new();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = backlog.abandoned() => {}
+                () = self.write_all(&backlog) => {}
+            }
         });
         let headers = [(header::CONTENT_TYPE.as_str(), D::STREAM_TYPE), ("x-accel-buffering", "no")];
-        (headers, Body::from_stream(chunks)).into_response()
+        (headers, body).into_response()
+    }
+
+    /// Writes whether or not the client reads. Events that were left in the engine could fill its whole
+    /// budget, while a backlog fails at one reply's share.
+    async fn write_all(mut self, backlog: &Backlog) {
+        loop {
+            let mut events = Events::new();
+            let goes_on = self.write_next(&mut events, backlog).await.unwrap_or_else(|error| {
+                error.log(&self.generation.ticket.id, &self.generation.ticket.route);
+                self.dialect.write_error(&error, &mut events);
+                false
+            });
+            if !goes_on {
+                return backlog.push(events.into_text(), self.generation.take_memory().ok());
+            }
+            backlog.push(events.into_text(), None);
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Waits for a delta, and writes those that are ready. Returns whether more will follow.
-    async fn write_next(&mut self, events: &mut Events) -> Result<bool> {
+    async fn write_next(&mut self, events: &mut Events, backlog: &Backlog) -> Result<bool> {
         let generation = &mut self.generation;
         if !self.has_started {
             self.has_started = true;
             self.dialect.write_start(&generation.usage, events);
             return Ok(true);
         }
-        generation.mark_written();
+        generation.mark_written(backlog.bytes());
         for written in 0..DELTAS_AT_ONCE {
             if generation.is_finished() {
                 self.dialect.write_end(&generation.usage, events);

@@ -65,6 +65,24 @@ pub async fn embed(
     Ok(json_response(app.helpers.run(lane, write).await?))
 }
 
+/// Of the texts in `field`.
+pub fn check_count(field: &str, count: usize) -> Result<()> {
+    if (1..=MAX_INPUTS).contains(&count) {
+        return Ok(());
+    }
+    Err(ApiError::invalid(field, format!("must have from 1 to {MAX_INPUTS} items, not {count}")))
+}
+
+/// The library's verdict, which is about the texts in `field` unless it names another.
+pub fn blame(field: &str, error: redpoll::Error) -> ApiError {
+    let param = match error.field() {
+        Some("model") => "model",
+        Some("pooling") => "pooling",
+        _ => field,
+    };
+    ApiError::about(param, error)
+}
+
 /// Also reserves the reply's memory, so that no work is done for one that cannot be written.
 fn embedder(mut fields: Fields, wish: Wish, context: &mut Context) -> Result<Embedder> {
     let Wish { field, inputs, truncates } = wish;
@@ -73,9 +91,7 @@ fn embedder(mut fields: Fields, wish: Wish, context: &mut Context) -> Result<Emb
         return Err(ApiError::invalid("model", "embeddings cannot start from a named state"));
     }
     let count = inputs.len();
-    if !(1..=MAX_INPUTS).contains(&count) {
-        return Err(ApiError::invalid(field, format!("must have from 1 to {MAX_INPUTS} items, not {count}")));
-    }
+    check_count(field, count)?;
     let is_empty =
         |input: &Prompt| *input == Prompt::Text(String::new()) || *input == Prompt::Tokens(Vec::new());
     if let Some(index) = inputs.iter().position(is_empty) {
@@ -86,11 +102,9 @@ fn embedder(mut fields: Fields, wish: Wish, context: &mut Context) -> Result<Emb
     let pooling = pooling.map_err(|error| ApiError::invalid("pooling", error))?;
 
     context.tokenizer()?;
-    let _ = truncates;
-    let embedder =
-        Embedder::new(&context.served.model, inputs, pooling.unwrap_or_default()).map_err(|error| {
-            ApiError::about(if error.field() == Some("pooling") { "pooling" } else { field }, error)
-        })?;
+    let new = if truncates { Embedder::truncating } else { Embedder::new };
+    let embedder = new(&context.served.model, inputs, pooling.unwrap_or_default())
+        .map_err(|error| blame(field, error))?;
     let len = embedder.vector_len();
     fields.allow_only("dimensions", len)?;
     fields.finish()?;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::guard;
 use crate::{
-    api::{anthropic, count_tokens, generate, ollama, openai, responses, tokenize},
+    api::{anthropic, count_tokens, generate, ollama, openai, rerank, responses, tokenize},
     app::App,
     error::{ApiError, Result},
     incoming::Ticket,
@@ -69,6 +69,10 @@ fn api_routes() -> Router<Arc<App>> {
         .route("/api/version", get(ollama::version))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize));
+    // Cohere's clients ask the second, and some of llama.cpp's and vLLM's the third.
+    for path in ["/v1/rerank", "/v2/rerank", "/rerank"] {
+        router = router.route(path, post(rerank));
+    }
     for path in ["/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"] {
         router = router.route(path, any(ollama::refuse_change));
     }

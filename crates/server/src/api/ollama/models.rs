@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use axum::{Json, extract::State};
+use redpoll::ModelKind;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -105,8 +106,10 @@ pub async fn show(mut incoming: Incoming) -> Result<Json<Shown>> {
             model_info.extend(size.map(|size| (format!("{}.{key}", info.architecture), size.into())));
         }
     }
-    let capabilities = match entry.has_chat_template() {
-        Some(false) => vec!["completion"],
+    let capabilities = match (entry.kind(), entry.has_chat_template()) {
+        (Some(ModelKind::Embedding), _) => vec!["embedding"],
+        (Some(ModelKind::Reranker), _) => Vec::new(),
+        (_, Some(false)) => vec!["completion"],
         _ => vec!["completion", "tools"],
     };
     Ok(Json(Shown {

@@ -7,13 +7,14 @@ use axum::{
     Json,
     extract::{Path, State, rejection::PathRejection},
 };
+use redpoll::ModelKind;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{
     api::{listing, timestamp},
     app::App,
-    catalog::{Catalog, Entry, Kind, no_such_model},
+    catalog::{Catalog, Entry, no_such_model},
     error::Result,
 };
 
@@ -30,7 +31,7 @@ pub struct Listed {
     created_at: String,
     parent: Option<String>,
     loaded: bool,
-    kind: Option<Kind>,
+    kind: Option<&'static str>,
     architecture: Option<&'static str>,
     max_model_len: Option<usize>,
     gpu_layers: Option<usize>,
@@ -65,7 +66,7 @@ fn describe(entry: &Entry, catalog: &Catalog) -> Listed {
         created_at: timestamp(catalog.opened),
         parent: entry.parent.clone(),
         loaded: info.is_some(),
-        kind: entry.kind(),
+        kind: entry.kind().map(ModelKind::name),
         architecture: info.map(|info| info.architecture),
         max_model_len: info.and_then(|info| info.context),
         gpu_layers: info.map(|info| info.gpu_layers),
