@@ -42,7 +42,7 @@ typedef struct redpoll_state redpoll_state;
 
 /* Grows when functions are added. None is ever changed or removed, so a program works with any
  * library whose version is at least that of the header that it was compiled with. */
-#define REDPOLL_ABI_VERSION 1
+#define REDPOLL_ABI_VERSION 2
 
 REDPOLL_API uint32_t redpoll_abi_version(void);
 
@@ -130,6 +130,11 @@ REDPOLL_API redpoll_error *redpoll_chat(const redpoll_model *model, const char *
 /* Makes a vector of each text in a JSON list of strings. */
 REDPOLL_API redpoll_error *redpoll_embed(const redpoll_model *model, const char *texts, const char *options,
                                          redpoll_stream **stream);
+
+/* Scores each document in a JSON list of strings against a query, with a reranker. Higher is better.
+ * Since version 2. */
+REDPOLL_API redpoll_error *redpoll_rerank(const redpoll_model *model, const char *query, size_t size,
+                                          const char *documents, const char *options, redpoll_stream **stream);
 
 /* Later releases may add events. Free the data of one that you do not know, and poll again. */
 enum {

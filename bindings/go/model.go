@@ -112,3 +112,14 @@ func (m *Model) Embed(ctx context.Context, texts []string, options ...EmbedOptio
 	}
 	return slices.Collect(slices.Chunk(floats, len(floats)/len(texts))), nil
 }
+
+// Rerank gives a reranker's score for each document, in their order: the higher, the better it answers query.
+// Of the options it takes only [Truncate].
+func (m *Model) Rerank(ctx context.Context, query string, documents []string, options ...EmbedOption) ([]float32, error) {
+	stream, err := m.native.Rerank(query, documents, collect(options))
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	return stream.Vectors(ctx)
+}

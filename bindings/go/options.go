@@ -187,3 +187,6 @@ func PoolLast() EmbedOption { return EmbedOption(set("pooling", "last")) }
 
 // PoolState takes RWKV's whole state after the text, not scaled.
 func PoolState() EmbedOption { return EmbedOption(set("pooling", "state")) }
+
+// Truncate cuts a text that is longer than the model's context, which is otherwise an [ErrContextFull].
+func Truncate() EmbedOption { return EmbedOption(set("truncate", true)) }

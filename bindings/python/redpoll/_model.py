@@ -28,7 +28,7 @@ class Model:
     """A language model. Any number of threads may use it, and their requests run in one batch.
 
     Args:
-        name: A file, a folder, or `OWNER/REPO[@REVISION][/FILE]` on the Hugging Face hub.
+        name: A file, a folder, a short name, or `OWNER/REPO[:TYPE]` on the Hugging Face hub.
         gpu_layers: How many layers run on a GPU, or `"all"`. By default none, or all if `gpu` is given.
         lora: A LoRA file to merge, or a list of files and `(file, alpha)` pairs.
         role_names: The user's and the assistant's names. Messages are then written as `Name: text`.
@@ -157,14 +157,24 @@ class Model:
             prompt = [{"role": "user", "content": prompt}]
         return Stream(self._native.submit(prompt, is_chat, options))
 
-    def embed(self, text: Prompt | Iterable[Prompt], *, pooling: Pooling = "mean") -> NDArray[np.float32]:
-        """A vector for a text, or a row for each of a list.
+    def embed(
+        self, text: Prompt | Iterable[Prompt], *, pooling: Pooling = "mean", truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """A vector for a text, or a row for each of a list. `truncate` cuts one that is too long.
 
-        `mean` and `last` pool the final hidden states, and have length 1. `state` is RWKV's whole state.
+        An embedding model pools as it was trained to. For other models, `mean` and `last` pool the final
+        hidden states, and have length 1, and `state` is RWKV's whole state.
         """
         texts, is_batch = _split(text, Integral)
-        vectors = self._native.embed(texts, pooling)
+        vectors = self._native.embed(texts, pooling, truncate)
         return vectors if is_batch else vectors[0]
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """A reranker's score for each document, in their order: the higher, the better it answers `query`.
+
+        `truncate` cuts a pair that is too long.
+        """
+        return self._native.rerank(query, documents, truncate)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

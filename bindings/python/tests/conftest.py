@@ -35,10 +35,15 @@ def model(request):
 @pytest.fixture
 def documented_files(models, tmp_path, monkeypatch):
     """A working folder in which the names in the documentation lead to small generated models."""
-    (tmp_path / "HuggingFaceTB").mkdir()
-    (tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct").symlink_to(models / "llama")
-    (tmp_path / "rwkv7-world.pth").symlink_to(models / "world.bin")
-    (tmp_path / "rwkv7-world.bin").symlink_to(models / "world.bin")
+    for name, model in {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+        "sentence-transformers/all-MiniLM-L6-v2": "bert-mean",
+        "cross-encoder/ms-marco-MiniLM-L6-v2": "bert-rerank",
+        "rwkv7-world.pth": "world.bin",
+        "rwkv7-world.bin": "world.bin",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).symlink_to(models / model)
     write_small_llama2c(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path

@@ -21,7 +21,7 @@ use std::ffi::c_char;
 
 #[unsafe(no_mangle)]
 extern "C" fn redpoll_abi_version() -> u32 {
-    1
+    2
 }
 
 #[unsafe(no_mangle)]

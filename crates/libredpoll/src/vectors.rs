@@ -1,4 +1,4 @@
-//! Streams that end in floats: embedding.
+//! Streams that end in floats: embedding and reranking.
 
 use std::{
     sync::{
@@ -8,11 +8,11 @@ use std::{
     task::Poll,
 };
 
-use redpoll::{Embedder, Task};
+use redpoll::{Embedder, Reranker, Task};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{
-    arguments::{CText, Out, given, produce},
+    arguments::{CArray, CText, Out, given, produce},
     boundary::lock,
     buffer::Buffer,
     error::{Code, Failure, Result, Status},
@@ -22,6 +22,7 @@ use crate::{
 
 enum Work {
     Vectors(Task<Vec<Vec<f32>>>),
+    Scores(Task<Vec<f32>>),
 }
 
 pub struct Floats {
@@ -43,6 +44,7 @@ impl Floats {
         }
         let polled = match &work {
             Work::Vectors(task) => task.poll()?.map(|vectors| Buffer::floats(vectors.into_iter().flatten())),
+            Work::Scores(task) => task.poll()?.map(Buffer::floats),
         };
         match polled {
             Poll::Ready(floats) => Ok(Some(floats)),
@@ -62,6 +64,13 @@ impl Floats {
 #[serde(deny_unknown_fields)]
 struct EmbedOptions {
     pooling: Option<String>,
+    truncate: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RerankOptions {
+    truncate: Option<bool>,
 }
 
 fn read<T: Default + DeserializeOwned>(options: &CText) -> Result<T> {
@@ -78,9 +87,30 @@ extern "C" fn redpoll_embed(
 ) -> Status {
     produce(stream, || {
         let model = given(model, "model")?;
-        let EmbedOptions { pooling } = read(&options)?;
+        let EmbedOptions { pooling, truncate } = read(&options)?;
         let pooling = pooling.as_deref().unwrap_or("mean").parse()?;
-        let embedder = Embedder::new(&model.weights, texts.strings("texts")?, pooling)?;
+        let build = if truncate == Some(true) { Embedder::truncating } else { Embedder::new };
+        let embedder = build(&model.weights, texts.strings("texts")?, pooling)?;
         Ok(Floats::stream(Work::Vectors(model.engine.embed(embedder))))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn redpoll_rerank(
+    model: Option<&Model>,
+    query: CArray<u8>,
+    size: usize,
+    documents: CText,
+    options: CText,
+    stream: Out<'_, Stream>,
+) -> Status {
+    produce(stream, || {
+        let model = given(model, "model")?;
+        // SAFETY: the caller's promise.
+        let query = unsafe { query.text(size) }?;
+        let RerankOptions { truncate } = read(&options)?;
+        let reranker =
+            Reranker::new(&model.weights, query, documents.strings("documents")?, truncate == Some(true))?;
+        Ok(Floats::stream(Work::Scores(model.engine.rerank(reranker))))
     })
 }

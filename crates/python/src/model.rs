@@ -9,9 +9,11 @@ use std::{
     },
 };
 
-use numpy::{IntoPyArray, PyArray2, PyArrayMethods};
+use numpy::{IntoPyArray, PyArray1, PyArray2, PyArrayMethods};
 use pyo3::prelude::*;
-use redpoll::{CacheOptions, Embedder, Engine, EngineOptions, LoadOptions, Prompt, Request, Runner};
+use redpoll::{
+    CacheOptions, Embedder, Engine, EngineOptions, LoadOptions, Prompt, Request, Reranker, Runner,
+};
 use serde_json::json;
 
 use crate::{
@@ -91,16 +93,33 @@ impl Model {
         py: Python<'py>,
         texts: Vec<Json>,
         pooling: &str,
+        truncate: bool,
     ) -> PyResult<Bound<'py, PyArray2<f32>>> {
         let embedder = py.detach(|| {
             let prompts =
                 texts.iter().map(|text| Prompt::from_json(&text.0)).collect::<Result<Vec<_>, _>>()?;
-            Embedder::new(&self.model, prompts, pooling.parse()?)
+            let build = if truncate { Embedder::truncating } else { Embedder::new };
+            build(&self.model, prompts, pooling.parse()?)
         });
         let embedder = embedder.or_raise()?;
         let shape = [texts.len(), embedder.vector_len()];
         let vectors = py.detach(|| finish(self.engine.embed(embedder)))?;
         vectors.concat().into_pyarray(py).reshape(shape)
+    }
+
+    /// A score for each document.
+    fn rerank<'py>(
+        &self,
+        py: Python<'py>,
+        query: Json,
+        documents: Json,
+        truncate: bool,
+    ) -> PyResult<Bound<'py, PyArray1<f32>>> {
+        let query = query.0.as_str().ok_or_else(|| invalid("the query must be a string"))?;
+        let documents: Vec<String> = serde_json::from_value(documents.0)
+            .map_err(|_| invalid("the documents must be a list of strings"))?;
+        let reranker = py.detach(|| Reranker::new(&self.model, query, documents, truncate)).or_raise()?;
+        Ok(py.detach(|| finish(self.engine.rerank(reranker)))?.into_pyarray(py))
     }
 }
 

@@ -8,7 +8,7 @@ import (
 )
 
 // abiVersion is the REDPOLL_ABI_VERSION that has every function below.
-const abiVersion = 1
+const abiVersion = 2
 
 // A pointer is the address of one of the library's objects.
 type pointer = uintptr
@@ -37,6 +37,7 @@ type Library struct {
 	generate           func(model pointer, text *byte, size uintptr, options string, stream *pointer) pointer
 	chat               func(model pointer, messages, options string, stream *pointer) pointer
 	embed              func(model pointer, texts, options string, stream *pointer) pointer
+	rerank             func(model pointer, query *byte, size uintptr, documents, options string, stream *pointer) pointer
 	streamPoll         func(stream pointer, event *int32, data *pointer) pointer
 	streamConversation func(stream pointer, conversation *pointer) pointer
 	streamState        func(stream pointer, state *pointer) pointer
@@ -100,6 +101,7 @@ func open(path string) (*Library, error) {
 		"generate":              &l.generate,
 		"chat":                  &l.chat,
 		"embed":                 &l.embed,
+		"rerank":                &l.rerank,
 		"stream_poll":           &l.streamPoll,
 		"stream_conversation":   &l.streamConversation,
 		"stream_state":          &l.streamState,

@@ -42,6 +42,14 @@ func (m Model) Embed(texts []string, options Options) (Stream, error) {
 	return m.startWithList(m.library.embed, texts, "the texts", options)
 }
 
+func (m Model) Rerank(query string, documents []string, options Options) (Stream, error) {
+	call := func(self pointer, documents, options string, out *pointer) pointer {
+		return m.library.rerank(self, unsafe.StringData(query), uintptr(len(query)), documents, options, out)
+	}
+	// A nil slice would be encoded as null.
+	return m.startWithList(call, append([]string{}, documents...), "the documents", options)
+}
+
 func (o *object) startWithText(
 	call func(pointer, *byte, uintptr, string, *pointer) pointer, text string, options Options,
 ) (Stream, error) {

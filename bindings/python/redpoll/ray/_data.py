@@ -57,10 +57,17 @@ def chat(dataset: Dataset, model: Path, **settings: Unpack[GenerationJob]) -> Da
     return _generate(dataset, model, dict(settings), is_chat=True)
 
 
-def embed(dataset: Dataset, model: Path, *, pooling: Pooling = "mean", **settings: Unpack[Job]) -> Dataset:
+def embed(
+    dataset: Dataset,
+    model: Path,
+    *,
+    pooling: Pooling = "mean",
+    truncate: bool = False,
+    **settings: Unpack[Job],
+) -> Dataset:
     """Adds the columns `embedding` and `error`. The input is `text` by default; see `generate` for the rest."""
     job: dict[str, Any] = {"column": "text", **settings}
-    return _map(dataset, model, Embed, (pooling,), **job)
+    return _map(dataset, model, Embed, (pooling, truncate), **job)
 
 
 def _generate(dataset: Dataset, model: Path, settings: dict[str, Any], *, is_chat: bool) -> Dataset:
@@ -161,9 +168,11 @@ class Generate(Worker):
 
 
 class Embed(Worker):
-    def __init__(self, recipe: Recipe, column: str, prefix: str, pooling: Pooling) -> None:
+    def __init__(
+        self, recipe: Recipe, column: str, prefix: str, pooling: Pooling, truncate: bool = False
+    ) -> None:
         super().__init__(recipe, column, prefix)
-        self.pooling = pooling
+        self.pooling, self.truncate = pooling, truncate
 
     def columns(self, inputs: list[Any]) -> dict[str, pa.Array]:
         # A wrong pooling would fail every row, so it stops the job instead.
@@ -174,7 +183,7 @@ class Embed(Worker):
 
     def _embed(self, texts: list[Any]) -> list[Any]:
         try:
-            return list(self.model._native.embed(texts, self.pooling))
+            return list(self.model._native.embed(texts, self.pooling, self.truncate))
         except InvalidArgumentError as error:
             # Texts are checked before any is read, so halving finds the bad ones cheaply.
             half = len(texts) // 2

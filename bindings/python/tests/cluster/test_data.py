@@ -59,6 +59,12 @@ def test_embeddings_equal_those_of_one_process(models, llama):
 # Starting actors takes seconds, so the rest call what an actor runs.
 
 
+def test_a_long_text_is_cut_when_asked(models, llama):
+    worker = Embed(Recipe(models / "llama", {"context": 4}), "text", "", "mean", True)
+    [row] = worker(pa.table({"text": ["redpoll"]})).to_pylist()
+    assert np.array_equal(row["embedding"], llama.embed("redp"))
+
+
 def test_a_bad_row_stops_no_other(models, llama):
     options = {"max_tokens": 4, "seed": 1, "logprobs": 0}
     chats = [[{"role": "user", "content": "Hi"}], [{"role": "king", "content": "Hi"}], None]

@@ -11,7 +11,7 @@ use redpoll::{
     Conversation, GenerateOptions, LoadOptions, Message, Model, Output, Pooling, Prompt, RoleNames,
     Scheduler, Segment,
 };
-use redpoll_testkit::{LlamaSpec, RwkvSpec, Version};
+use redpoll_testkit::{LlamaSpec, Recorded, RwkvSpec, Version, relative_error};
 use serde_json::{Value, json};
 use tempfile::{TempDir, TempPath};
 
@@ -79,6 +79,23 @@ fn mistakes_get_errors_that_name_them() {
 }
 
 #[test]
+fn encoders_give_the_results_of_transformers() {
+    let Some(program) = Program::c("encoders.c") else { return };
+    let [embedder, reranker] = ["bert-mean", "bert-rerank"].map(Recorded::named);
+    let folders = [embedder.folder(), reranker.folder()];
+    let mut command = program.command();
+    command
+        .args(folders.iter().map(TempDir::path))
+        .arg(&reranker.query)
+        .arg(json!(reranker.texts).to_string());
+    let floats: Vec<f32> =
+        output(&mut command, folders[0].path()).lines().map(|line| line.parse().unwrap()).collect();
+    let (vectors, scores) = floats.split_at(floats.len() - reranker.texts.len());
+    assert!(relative_error(&embedder.results.concat(), vectors) < 2e-5);
+    assert!(relative_error(&reranker.results.concat(), scores) < 2e-5);
+}
+
+#[test]
 fn threads_share_objects_and_cancel_each_other() {
     let Some(program) = Program::c("threads.c") else { return };
     let model = model_file();
@@ -87,7 +104,8 @@ fn threads_share_objects_and_cancel_each_other() {
 
 #[test]
 fn the_programs_call_every_function_of_the_header() {
-    let programs = ["common.h", "tour.c", "threads.c"].map(|name| fs::read_to_string(source(name)).unwrap());
+    let programs = ["common.h", "tour.c", "threads.c", "encoders.c"]
+        .map(|name| fs::read_to_string(source(name)).unwrap());
     let declarations = include_str!("../../../../include/redpoll.h").split("\nREDPOLL_API ").skip(1);
     let names: Vec<_> =
         declarations.filter_map(|text| text.split('(').next()?.rsplit([' ', '*']).next()).collect();

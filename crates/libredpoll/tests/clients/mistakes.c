@@ -21,6 +21,7 @@ static void null_everywhere(void) {
     NO_RESULT(redpoll_generate(NULL, NULL, 0, NULL, &out), redpoll_stream, "NULL");
     NO_RESULT(redpoll_chat(NULL, NULL, NULL, &out), redpoll_stream, "NULL");
     NO_RESULT(redpoll_embed(NULL, NULL, NULL, &out), redpoll_stream, "NULL");
+    NO_RESULT(redpoll_rerank(NULL, NULL, 0, NULL, NULL, &out), redpoll_stream, "NULL");
     NO_RESULT(redpoll_stream_poll(NULL, &event, &out), redpoll_buffer, "NULL");
     NO_RESULT(redpoll_stream_poll(NULL, NULL, &out), redpoll_buffer, "NULL");
     NO_RESULT(redpoll_stream_conversation(NULL, &out), redpoll_conversation, "NULL");
