@@ -113,4 +113,4 @@ def test_links_lead_to_files_and_headings():
 
 def test_the_readme_links_to_every_page():
     readme = ROOT / "README.md"
-    assert set(PAGES) - {target for target, _ in links(readme)} == {readme}
+    assert set(PAGES) - {readme} - {target for target, _ in links(readme)} == set()
