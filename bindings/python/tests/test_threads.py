@@ -105,7 +105,9 @@ def test_a_signal_handler_may_read_the_state_that_it_interrupts_but_not_change_i
     assert (seen, state.position) == ([3], 3)
 
 
-def test_ctrl_c_stops_a_download(tmp_path, monkeypatch):
+# The GGUF file is refused from its header at about the time that the signal arrives.
+@pytest.mark.parametrize("file", ["model.pth", "model.gguf"])
+def test_ctrl_c_stops_a_download(tmp_path, monkeypatch, file):
     size, ended = 1 << 30, threading.Event()
 
     class Hub(http.server.BaseHTTPRequestHandler):
@@ -117,7 +119,7 @@ def test_ctrl_c_stops_a_download(tmp_path, monkeypatch):
 
         def do_GET(self):
             if self.path.startswith("/api/"):
-                listing = json.dumps({"sha": "3" * 40, "siblings": [{"rfilename": "model.gguf"}]}).encode()
+                listing = json.dumps({"sha": "3" * 40, "siblings": [{"rfilename": file}]}).encode()
                 self.do_HEAD(len(listing))
                 self.wfile.write(listing)
                 return

@@ -59,7 +59,8 @@ pub fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stati
     let mut signals = Signals::new();
     loop {
         match receiver.recv_timeout(INTERVAL) {
-            Ok(result) => return Ok(result),
+            // Otherwise Ctrl-C would be raised later, inside whatever handles the work's own error.
+            Ok(result) => return signals.check_now().map(|()| result),
             Err(RecvTimeoutError::Timeout) => signals.check()?,
             Err(RecvTimeoutError::Disconnected) => {
                 panic::resume_unwind(worker.join().expect_err("only a panic sends nothing"))
