@@ -7,7 +7,7 @@ use crate::{
     cache::{RepoCache, names_in},
     fetch::entry_path,
     names::DEFAULT_REVISION,
-    select::{CONFIG, Selection, is_gguf, model_files, select_folder, with_companions},
+    select::{CONFIG, Selection, is_gguf, is_weights, model_files, select_folder, with_companions},
 };
 
 /// A model in the cache.
@@ -29,13 +29,22 @@ pub struct StoredModel {
     pub(crate) files: Vec<String>,
 }
 
+impl StoredModel {
+    /// A [preview](Hub::preview) leaves an index of shards, which is not the start of a download.
+    fn is_only_previewed(&self) -> bool {
+        let has_weights = |file: &String| is_weights(file) && self.path.join(file).exists();
+        self.commit.is_some() && self.source.file.is_none() && !self.files.iter().any(has_weights)
+    }
+}
+
 impl Hub {
     /// Every model in the cache, but for folders that [`check`](Self::check) refuses. It uses no network.
     pub fn stored(&self) -> Vec<StoredModel> {
         let sources = names_in(&self.cache).into_iter().filter_map(|folder| {
             folder.strip_prefix("models--")?.replacen("--", "/", 1).parse::<Source>().ok()
         });
-        sources.flat_map(|source| self.stored_in(&RepoCache::new(&self.cache, &source.repo))).collect()
+        let models = sources.flat_map(|source| self.stored_in(&RepoCache::new(&self.cache, &source.repo)));
+        models.filter(|model| !model.is_only_previewed()).collect()
     }
 
     pub(crate) fn stored_in(&self, cache: &RepoCache) -> Vec<StoredModel> {

@@ -78,7 +78,7 @@ fn gguf(spec: LlamaSpec, file: PathBuf, quant: &str) -> PathBuf {
 
 #[test]
 fn a_model_is_described_then_pulled_listed_and_removed() {
-    let user = User::of(LlamaSpec::default().build().folder());
+    let user = User::of(LlamaSpec { shards: 2, ..LlamaSpec::default() }.build().folder());
     assert_eq!(user.run("list").text(""), "");
     let remote = user.run("info o/r --json").json("");
     assert_eq!((&remote["architecture"], &remote["stored"]), (&json!("llama"), &json!(false)));
@@ -86,7 +86,7 @@ fn a_model_is_described_then_pulled_listed_and_removed() {
     assert!(!user.0.requests().iter().any(|sent| sent.method == "GET" && sent.path.ends_with("tensors")));
 
     let path = user.run("pull o/r").text("");
-    assert!(Path::new(path.trim_end()).join("model.safetensors").is_file(), "{path}");
+    assert!(Path::new(path.trim_end()).join("model.safetensors.index.json").is_file(), "{path}");
     assert_eq!(
         (user.listed("name"), user.listed("bytes")),
         (json!(["o/r"]), json!([remote["download_bytes"]]))
