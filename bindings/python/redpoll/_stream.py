@@ -52,7 +52,8 @@ class Stream(Iterator[Piece]):
         piece = Piece(fields["text"])
         piece.reasoning, piece.tokens = fields["reasoning"], fields["tokens"]
         piece.logprobs = [read_logprob(entry) for entry in fields["logprobs"]]
-        piece.tool_call = ToolCall(*fields["tool_call"], arguments="") if fields["tool_call"] else None
+        call = fields["tool_call"]
+        piece.tool_call = ToolCall(id=call[0], name=call[1], arguments="") if call else None
         piece.tool_arguments = fields["tool_arguments"]
         return piece
 
