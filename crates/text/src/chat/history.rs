@@ -2,7 +2,11 @@
 
 use serde_json::Value;
 
-use super::{Message, Role, Tool, ToolCall, calls::spaced_json, tools::ToolUse};
+use super::{CallSyntax, Message, Role, Tool, ToolCall, calls::spaced_json, tools::ToolUse};
+
+/// For a model with no syntax of its own. Without it, SmolLM2 makes the same call again for ever.
+const AFTER_RESULTS: &str =
+    "\n\nNow tell me the result in plain words, unless you still need a different tool.";
 
 /// The conversation with what the template does not write put into the text of its turns.
 pub fn for_template(
@@ -10,6 +14,7 @@ pub fn for_template(
     template: &ToolUse,
     mut write_calls: impl FnMut(&[ToolCall]) -> String,
 ) -> Vec<Message> {
+    let needs_advice = template.syntax == CallSyntax::generic();
     let mut turns = Vec::new();
     for (index, message) in messages.iter().enumerate() {
         if message.role == Role::Tool && !template.shows_results {
@@ -17,7 +22,9 @@ pub fn for_template(
             if index == 0 || messages[index - 1].role != Role::Tool {
                 turns.push(Message::user(""));
             }
-            add_lines(turns.last_mut(), &format!("Function output:\n{}", message.content));
+            let is_last = messages.get(index + 1).is_none_or(|next| next.role != Role::Tool);
+            let end = if is_last && needs_advice { AFTER_RESULTS } else { "" };
+            add_lines(turns.last_mut(), &format!("Function output:\n{}{end}", message.content));
         } else if message.tool_calls.is_empty() || template.writes_calls {
             turns.push(message.clone());
         } else {

@@ -64,6 +64,15 @@ Assistant:"#;
 }
 
 #[test]
+fn a_model_that_knows_no_tools_is_told_once_what_to_do_with_the_results() {
+    let source = "{% for m in messages %}|{{ m.role }}:{{ m.content }}{% endfor %}";
+    let text = prompt(&ChatTemplate::jinja(source).unwrap());
+    let results = "|user:Function output:\none\nFunction output:\ntwo\n\n\
+        Now tell me the result in plain words, unless you still need a different tool.";
+    assert!(text.ends_with(results), "{text}");
+}
+
+#[test]
 fn without_a_system_turn_the_tools_open_the_users() {
     let source = "{% for m in messages %}{{ m.content if m.role != 'system' else raise_exception('No.') }}{% endfor %}";
     let template = ChatTemplate::jinja(source).unwrap().with_tools(&[Tool::new("add", "", "")]);
