@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Counts the right tool calls and the plain answers that an OpenAI-compatible server gives.
 
-    python scripts/tool_calls.py http://127.0.0.1:8080
+    scripts/tool_calls.py http://127.0.0.1:8000
 
 The questions and their expected calls are model-written. Decoding is greedy, under `tool_choice: "auto"`.
 """
@@ -92,7 +92,9 @@ def user(text: str) -> Json:
 
 
 def show(is_right: bool, question: str, reply: Json) -> bool:
-    print("ok  " if is_right else "MISS", question, "->", calls(reply) or repr(reply["message"].get("content")))
+    print(
+        "ok  " if is_right else "MISS", question, "->", calls(reply) or repr(reply["message"].get("content"))
+    )
     return is_right
 
 
@@ -108,7 +110,9 @@ def main() -> None:
     with ThreadPoolExecutor(arguments.clients) as pool:
         called = list(pool.map(lambda case: ask(url, [user(case[0])], 48), CALLS))
         answered = list(pool.map(lambda question: ask(url, [user(question)], 20), ORDINARY))
-    right = sum(show(calls(got) == [(name, want)], text, got) for (text, name, want), got in zip(CALLS, called))
+    right = sum(
+        show(calls(got) == [(name, want)], text, got) for (text, name, want), got in zip(CALLS, called)
+    )
     plain = sum(show(is_plain(reply), question, reply) for question, reply in zip(ORDINARY, answered))
 
     used = 0
@@ -120,7 +124,9 @@ def main() -> None:
             reply = ask(url, [*turns, {"role": "tool", "tool_call_id": call_id, "content": result}], 32)
             used += show(is_plain(reply) and expected in reply["message"]["content"], result, reply)
             print("     first turn:", first["usage"], "second turn:", reply["usage"])
-    print(f"right calls {right}/{len(CALLS)}, plain answers {plain}/{len(ORDINARY)}, results used {used}/{len(RESULTS)}")
+    print(
+        f"right calls {right}/{len(CALLS)}, plain answers {plain}/{len(ORDINARY)}, results used {used}/{len(RESULTS)}"
+    )
 
 
 if __name__ == "__main__":
