@@ -102,6 +102,12 @@ impl Compiler {
         bytes.iter().map(|&byte| self.vocab_size + u32::from(byte)).collect()
     }
 
+    /// The start of `bytes` in the model's own tokens, each as long as can be.
+    pub fn longest_tokens(&self, bytes: &[u8]) -> Vec<u32> {
+        let tokens = self.factory.tok_env().tok_trie().greedy_tokenize(bytes);
+        tokens.into_iter().take_while(|&token| token < self.vocab_size).collect()
+    }
+
     /// Enforces as much of the schemas of tools that are not strict as llguidance can.
     pub fn compile(&self, form: &Form) -> Result<Compiled> {
         with_large_stack(|| {

@@ -222,6 +222,15 @@ impl Guide {
         self.compiler.tags.contains(&token)
     }
 
+    /// The longest tokens that spell what the grammar allows no choice about.
+    pub fn forced(&self) -> Vec<u32> {
+        if !self.is_enforcing() {
+            return Vec::new();
+        }
+        // Asking advances the parser, so a copy is asked.
+        self.compiler.longest_tokens(&self.matcher.clone().compute_ff_bytes())
+    }
+
     /// Bans what cannot come next. Once the grammar is met it bans nothing: the model may go on with a
     /// digit or another call, and anything else [ends](Self::allows) the reply.
     pub fn restrict(&mut self, logits: &mut Logits, ends: &[u32]) -> Result<()> {

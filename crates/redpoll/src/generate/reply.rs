@@ -152,6 +152,11 @@ impl Reply {
         self.forced.pop_front()
     }
 
+    /// One way to spell the text that must come next under a schema or in a call.
+    pub fn forced_by_grammar(&self) -> Vec<u32> {
+        self.guide.as_ref().map_or_else(Vec::new, |guide| guide.forced())
+    }
+
     /// Bans the tokens that a schema or a call rules out, but for those that [`admits`](Self::admits) does.
     pub fn restrict(&mut self, logits: &mut Logits) -> Result<()> {
         self.guide.as_mut().map_or(Ok(()), |guide| guide.restrict(logits, &self.stop_tokens))

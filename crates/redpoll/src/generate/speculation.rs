@@ -5,6 +5,7 @@
 //! are the same bits with or without guesses. So guessing changes the time, and never a result.
 
 mod draft;
+mod forced;
 mod lookup;
 mod odds;
 
@@ -29,7 +30,7 @@ const ROW_COST: f32 = 0.3;
 /// Where a state cannot go back, a wrong guess also has the right ones before it read again.
 const UNDO_COST: f32 = 0.15;
 
-/// Earlier text goes before a draft model when it is this likely to be right.
+/// Guesses that cost nothing to make go before a draft model's when they are this likely to be right.
 const TRUST_IN_TEXT: f32 = 0.7;
 
 /// One sequence's record of guessing.
@@ -79,11 +80,18 @@ pub(super) fn add_guesses(running: &mut [Sequence], runner: &mut Runner, mut dra
         if !sequence.reserve_for_guessing(fork_bytes + draft_bytes) {
             continue;
         }
-        let Sequence { lanes, guesser, sampler, .. } = sequence;
+        let Sequence { lanes, guesser, sampler, reply, .. } = sequence;
         let Guesser { odds, guesses, drafting, .. } = guesser;
         let lane = &mut lanes[0];
         guesses.start(most, cost);
         lookup::guess(&lane.tokens, odds, guesses);
+        // Earlier text also knows how the model cuts it, and goes on past what is forced.
+        if guesses.first_chance() < TRUST_IN_TEXT
+            && let forced @ [_, ..] = &reply.forced_by_grammar()[..]
+        {
+            guesses.start(most, cost);
+            forced::guess(forced, odds, guesses);
+        }
         if let Some(draft) = &mut draft
             && guesses.first_chance() < TRUST_IN_TEXT
             && drafting.is_due()

@@ -155,6 +155,12 @@ fn guesses_stop_at_the_end_of_the_context_and_under_a_schema() {
     let options =
         GenerateOptions::default().logprobs(1).seed(1).json_schema(format!(r#"{{"const": "{text}"}}"#));
     assert_eq!(run(model, Message::user(text).into(), &options).text, format!("{text:?}"));
+
+    // Nothing here repeats, so only the schema can tell what comes next.
+    let text = "abcdefghijklmnopqrstuvwxyz";
+    let options =
+        GenerateOptions::default().logprobs(1).seed(1).json_schema(format!(r#"{{"const": "{text}"}}"#));
+    assert!(run(model, Message::user("?").into(), &options).guesses_kept >= 20);
 }
 
 #[test]

@@ -11,14 +11,15 @@ const LEARNING_RATE: f32 = 0.12;
 pub(super) enum Source {
     EarlierText(usize),
     Draft(usize),
+    Grammar(usize),
 }
 
 /// The share of recent guesses that were right, for each source and grade.
-pub(super) struct Odds([[f32; GRADES]; 2]);
+pub(super) struct Odds([[f32; GRADES]; 3]);
 
 impl Default for Odds {
     fn default() -> Self {
-        Self([[0.15, 0.25, 0.4, 0.6, 0.85], [0.3, 0.5, 0.65, 0.8, 0.95]])
+        Self([[0.15, 0.25, 0.4, 0.6, 0.85], [0.3, 0.5, 0.65, 0.8, 0.95], [0.5, 0.8, 0.85, 0.9, 0.9]])
     }
 }
 
@@ -27,6 +28,7 @@ impl Odds {
         match source {
             Source::EarlierText(grade) => &mut self.0[0][grade],
             Source::Draft(grade) => &mut self.0[1][grade],
+            Source::Grammar(grade) => &mut self.0[2][grade],
         }
     }
 }
