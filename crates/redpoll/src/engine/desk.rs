@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{Engine, EngineStats, StreamEvent};
-use crate::{Error, Model, Request, Reservation, Result, Runner, lock};
+use crate::{Error, ErrorKind, Model, Request, Reservation, Result, Runner, lock};
 
 /// Names a job. Later jobs have greater tickets.
 pub(super) type Ticket = u64;
@@ -58,6 +58,11 @@ impl Inbox {
     /// Returns the waker of a reader that waits for it.
     pub fn deliver(&mut self, letter: Letter) -> Option<Waker> {
         if !self.has_ended {
+            // The budget no longer counts a failed reply, so what was not read of it has to go too.
+            if matches!(&letter, Letter::Event(StreamEvent::Finished(Err(error))) if error.kind() == ErrorKind::OutOfMemory)
+            {
+                self.letters = VecDeque::new();
+            }
             self.has_ended = letter.is_last();
             self.letters.push_back(letter);
         }

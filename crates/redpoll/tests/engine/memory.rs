@@ -7,6 +7,7 @@ use std::sync::{
 
 use redpoll::{
     Engine, EngineOptions, ErrorKind, GenerateOptions, LoadOptions, Message, Model, Prompt, Request, Stream,
+    StreamEvent,
 };
 use redpoll_testkit::{LlamaSpec, RwkvSpec, Version};
 
@@ -111,7 +112,14 @@ fn an_unread_reply_that_grows_without_end_fails_alone() {
     let [model, _] = &models();
     let (engine, peak) = tight(model, 2 << 20);
     let endless = engine.submit(Request::new(model, "a", &letters(model, usize::MAX).logprobs(256)).unwrap());
-    assert_eq!(endless.finish().unwrap_err().kind(), ErrorKind::OutOfMemory);
+    // Another caller's waiting runs the steps, so nothing reads the endless reply.
+    start(&engine, model, "b", 1).finish().unwrap();
+    while engine.stats().running > 0 {
+        let _ = start(&engine, model, "b", 20).finish();
+    }
+    assert!(
+        matches!(endless.try_next(), Some(StreamEvent::Finished(Err(error))) if error.kind() == ErrorKind::OutOfMemory)
+    );
     assert!(peak.load(Relaxed) <= engine.memory_limit());
     assert_eq!(start(&engine, model, "b", 3).finish().unwrap().tokens.len(), 3);
 }
