@@ -1,13 +1,16 @@
-//! Texts as vectors.
+//! Texts as vectors, and as scores against a query.
+
+mod batches;
+mod rerank;
 
 use std::{mem, str::FromStr};
 
 use redpoll_formats::Readout;
 
+use self::batches::Batches;
+pub use self::rerank::Reranker;
 use crate::{
-    Error, Model, ModelKind, Output, Prompt, Result, Runner, Segment, State,
-    encoder::{Batches, Text},
-    runner::STEP_ROWS,
+    Error, Model, ModelKind, Output, Prompt, Result, Runner, Segment, State, encoder::Text, runner::STEP_ROWS,
 };
 
 /// The most texts that are read together. Each needs a state meanwhile.

@@ -3,9 +3,7 @@
 //! They keep no state and run on the CPU, so they stand beside the networks of `arch`. The formula is
 //! with [`EncoderConfig`].
 
-mod batches;
 mod kind;
-mod rerank;
 
 use std::ops::Range;
 
@@ -13,8 +11,7 @@ use redpoll_core::backend::{Activation, Backend, Input, Linear, Norm};
 use redpoll_cpu::{BothWays, Buffer, Cpu, Matrix};
 use redpoll_formats::{EncoderConfig, Readout};
 
-pub(crate) use self::batches::{Batches, Text};
-pub use self::{kind::ModelKind, rerank::Reranker};
+pub use self::kind::ModelKind;
 use crate::arch::{Loaded, Loader};
 
 /// An encoder's weights.
@@ -27,6 +24,13 @@ pub(crate) struct Encoder {
     layers: Vec<Layer>,
     /// A reranker's pooler and scorer.
     scoring: Option<[Affine; 2]>,
+}
+
+/// A text or a pair, with the tokens that frame it. It is not empty, and fits the vocabulary and the context.
+pub(crate) struct Text {
+    pub tokens: Vec<u32>,
+    /// For each token, which text of a pair it belongs to.
+    pub types: Vec<u32>,
 }
 
 struct Layer {
@@ -48,7 +52,7 @@ struct Affine {
 
 /// The rows of one batch, and their activations.
 #[derive(Default)]
-struct Scratch {
+pub(crate) struct Scratch {
     tokens: Vec<u32>,
     positions: Vec<u32>,
     token_types: Vec<u32>,
@@ -140,17 +144,17 @@ impl Encoder {
     }
 
     /// Values in each text's result.
-    fn result_len(&self) -> usize {
+    pub fn result_len(&self) -> usize {
         if self.scoring.is_some() { 1 } else { self.config.width }
     }
 
     /// The most memory that a batch of `rows` takes: its buffers, and as much again for the products' inputs.
-    fn scratch_bytes(&self, rows: usize) -> usize {
+    pub fn scratch_bytes(&self, rows: usize) -> usize {
         2 * size_of::<f32>() * rows * (6 * self.config.width + self.config.hidden)
     }
 
     /// One row for each of the `texts`: its pooled hidden state, or its score.
-    fn run<'a>(&self, cpu: &mut Cpu, texts: &[Text], scratch: &'a mut Scratch) -> &'a [f32] {
+    pub fn run<'a>(&self, cpu: &mut Cpu, texts: &[Text], scratch: &'a mut Scratch) -> &'a [f32] {
         scratch.lay_out(texts, self.config.token_types);
         // As every step does, in case the process has forked.
         cpu.pool().survive_fork();

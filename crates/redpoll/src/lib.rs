@@ -58,8 +58,8 @@ pub use budget::Reservation;
 pub use cache::CacheOptions;
 pub use conversation::Conversation;
 pub use convert::{Converted, convert};
-pub use embedding::{Embedder, Pooling};
-pub use encoder::{ModelKind, Reranker};
+pub use embedding::{Embedder, Pooling, Reranker};
+pub use encoder::ModelKind;
 pub use engine::{Engine, EngineOptions, EngineStats, Stream, StreamEvent, Task};
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{

@@ -10,8 +10,9 @@ use redpoll_cpu::{Cpu, Isa};
 use redpoll_formats::Checkpoint;
 
 use crate::{
-    DType, LoadOptions, Result, Tokenizer,
+    DType, LoadOptions, ModelKind, Result, Tokenizer,
     arch::LoadError,
+    encoder::Encoder,
     hub,
     language::{Clues, Fetch, Language},
     network::Network,
@@ -145,6 +146,23 @@ impl Model {
     /// What the model is.
     pub fn info(&self) -> &ModelInfo {
         &self.0.info
+    }
+
+    /// What the model is for.
+    pub fn kind(&self) -> ModelKind {
+        self.encoder().map_or(ModelKind::Chat, |encoder| ModelKind::of(encoder.config.readout))
+    }
+
+    /// Fails unless the model has states and logits.
+    pub(crate) fn check_generates(&self) -> Result<()> {
+        match self.kind() {
+            ModelKind::Chat => Ok(()),
+            kind => Err(kind.refusal("generate text")),
+        }
+    }
+
+    pub(crate) fn encoder(&self) -> Option<&Arc<Encoder>> {
+        self.0.network.encoder.as_ref()
     }
 
     /// The model's tokenizer. It is found on first use, so logits alone need none.

@@ -1,13 +1,10 @@
 //! What a model is for.
 
-use std::sync::Arc;
-
 use redpoll_formats::Readout;
 
-use super::Encoder;
-use crate::{Error, Model, Result};
+use crate::Error;
 
-/// What a [`Model`] is for.
+/// What a [`Model`](crate::Model) is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ModelKind {
@@ -44,24 +41,5 @@ impl ModelKind {
             Self::Reranker => "a reranker, which is for `rerank`",
         };
         Error::invalid(format!("the model cannot {work}: it is {purpose}")).about("model")
-    }
-}
-
-impl Model {
-    /// What the model is for.
-    pub fn kind(&self) -> ModelKind {
-        self.encoder().map_or(ModelKind::Chat, |encoder| ModelKind::of(encoder.config.readout))
-    }
-
-    /// Fails unless the model has states and logits.
-    pub(crate) fn check_generates(&self) -> Result<()> {
-        match self.kind() {
-            ModelKind::Chat => Ok(()),
-            kind => Err(kind.refusal("generate text")),
-        }
-    }
-
-    pub(crate) fn encoder(&self) -> Option<&Arc<Encoder>> {
-        self.0.network.encoder.as_ref()
     }
 }

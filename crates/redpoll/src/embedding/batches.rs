@@ -4,18 +4,13 @@ use std::{fmt, mem, sync::Arc};
 
 use redpoll_cpu::Cpu;
 
-use super::{Encoder, Scratch};
-use crate::{Error, ErrorKind, Model, Result};
+use crate::{
+    Error, ErrorKind, Model, Result,
+    encoder::{Encoder, Scratch, Text},
+};
 
 /// The most rows in a batch of several texts. Its activations then stay in the second-level cache.
 const BATCH_ROWS: usize = 256;
-
-/// A text or a pair, with the tokens that frame it. It is not empty, and fits the vocabulary and the context.
-pub(crate) struct Text {
-    pub tokens: Vec<u32>,
-    /// For each token, which text of a pair it belongs to.
-    pub types: Vec<u32>,
-}
 
 impl Text {
     /// Tokenizes one text or a pair. `what` names it in errors.

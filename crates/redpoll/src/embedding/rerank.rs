@@ -1,7 +1,7 @@
 //! Documents scored against a query.
 
-use super::{Batches, Text};
-use crate::{Model, ModelKind, Result, Runner, runner::STEP_ROWS};
+use super::batches::Batches;
+use crate::{Model, ModelKind, Result, Runner, encoder::Text, runner::STEP_ROWS};
 
 impl Runner {
     /// A score for each document, in their order: the higher, the better it answers `query`. None changes
