@@ -1,7 +1,7 @@
 //! Runs the pool's own `crew.rs` under loom, which tries the interleavings of its threads and the stale
 //! values that a weak memory may give them. A data race, a lost wake-up or a task that runs twice fails.
 //!
-//! `cargo test --manifest-path .loom/Cargo.toml --target-dir target/loom`
+//! `scripts/test-pool` runs it.
 
 #[allow(dead_code, reason = "a model never forks")]
 #[path = "../crates/cpu/src/pool/crew.rs"]
