@@ -59,7 +59,7 @@ def outputs_of(page, capsys):
                 addresses[f"http://127.0.0.1:{port or 8000}"] = line.split()[-1]
                 outputs.append(line)
             else:
-                code = code.replace("cargo run --release --", "redpoll")
+                code = code.replace("cargo redpoll", "redpoll")
                 code = re.sub(r"http://[\d.:]+", lambda address: addresses[address[0]], code)
                 typed = "What is the capital of Spain?\n/bye\n"
                 outputs.append(run("bash", "-euo", "pipefail", "-c", code, input=typed))
