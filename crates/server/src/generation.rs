@@ -143,6 +143,11 @@ impl Generation {
                 },
             };
             match event {
+                // What came before a failure is sent first, however late it is read.
+                StreamEvent::Finished(Err(_)) if self.is_streamed && choice.delta.has_output() => {
+                    choice.ahead = Some(event);
+                    return Ok(true);
+                }
                 StreamEvent::Finished(result) => {
                     self.finish(index, result.as_deref().ok());
                     self.choices[index].delta.end = Some(result.map_err(self.blame)?);
