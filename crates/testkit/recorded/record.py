@@ -102,6 +102,7 @@ MODELS: list[tuple[str, str, str, bool, Json]] = [
         "conv_L_cache": 3, "block_ff_dim": 50, "block_auto_adjust_ff_dim": True,
         "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 8, "rope_theta": 500.0,
     }),
+    ("ernie4.5", "Ernie4_5ForCausalLM", "ernie4_5", True, BASE | {"head_dim": 16, "use_bias": True}),
     ("bert-mean", "BertModel", "bert", True, BERT),
     ("bert-first", "BertModel", "bert", False, BERT | {"hidden_size": 40}),
     ("bert-rerank", "BertForSequenceClassification", "bert", False, BERT | ONE_LABEL | {

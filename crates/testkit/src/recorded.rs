@@ -34,7 +34,7 @@ pub struct Recorded {
 
 impl Recorded {
     /// Between them, they use every setting of every family.
-    pub const DECODERS: [&str; 12] = [
+    pub const DECODERS: [&str; 13] = [
         "mistral",
         "qwen2",
         "qwen2-window",
@@ -47,6 +47,7 @@ impl Recorded {
         "gemma3",
         "gemma3-vision",
         "lfm2",
+        "ernie4.5",
     ];
     /// Two embedding models, then two rerankers.
     pub const ENCODERS: [&str; 4] = ["bert-mean", "bert-first", "bert-rerank", "roberta-rerank"];

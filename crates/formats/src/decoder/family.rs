@@ -21,6 +21,8 @@ pub enum Family {
     Gemma3,
     /// LFM2.
     Lfm2,
+    /// ERNIE 4.5 without experts.
+    Ernie45,
 }
 
 /// What every model of a family has. Sizes, windows and the order of layers come from its file.
@@ -30,6 +32,8 @@ pub(crate) struct Traits {
     pub name: &'static str,
     /// Whether GGUF keeps the two values of a rotated pair side by side.
     pub interleaved_pairs: bool,
+    /// Whether a folder does so too.
+    pub interleaved_in_folders: bool,
     /// Whether a folder's norm weights are the multiplier minus 1.
     pub norms_from_zero: bool,
     pub head_norms: bool,
@@ -53,6 +57,7 @@ pub(crate) enum Recurrence {
 const PLAIN: Traits = Traits {
     name: "",
     interleaved_pairs: false,
+    interleaved_in_folders: false,
     norms_from_zero: false,
     head_norms: false,
     gated_attention: false,
@@ -74,7 +79,7 @@ const QWEN35: Traits = Traits {
 
 impl Family {
     /// Every family.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Llama,
         Self::Qwen2,
         Self::Qwen3,
@@ -84,6 +89,7 @@ impl Family {
         Self::SmolLm3,
         Self::Gemma3,
         Self::Lfm2,
+        Self::Ernie45,
     ];
 
     /// Its name in GGUF files, which is also the one that users see.
@@ -111,6 +117,9 @@ impl Family {
             },
             Self::Lfm2 => {
                 Traits { name: "lfm2", head_norms: true, recurrence: Some(Recurrence::ShortConv), ..PLAIN }
+            }
+            Self::Ernie45 => {
+                Traits { name: "ernie4_5", interleaved_pairs: true, interleaved_in_folders: true, ..PLAIN }
             }
         }
     }

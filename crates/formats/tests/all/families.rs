@@ -253,6 +253,8 @@ fn an_adapter_changes_only_what_is_stored_as_it_expects() {
     assert!(before.iter().zip(after).all(|(before, after)| before + 1.0 == after));
     let reordered = merged("qwen3.5", "language_model.layers.0.linear_attn.out_proj", [32, 48]);
     assert_refused(reordered, ErrorKind::Unsupported, "merge it");
+    let rotated = merged("ernie4.5", "layers.0.self_attn.k_proj", [32, 32]);
+    assert_refused(rotated, ErrorKind::Unsupported, "merge it");
 }
 
 /// Writes a tied `checkpoint` as the first of two parts, and a head of twos as the second.

@@ -32,7 +32,10 @@ fn so_do_the_files_of_llama_cpps_converter() {
         assert_gives_recorded_logits(&model, &recorded);
         families.push(model.info().architecture);
     }
-    assert_eq!(families, ["qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "smollm3", "gemma3", "lfm2"]);
+    assert_eq!(
+        families,
+        ["qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "smollm3", "gemma3", "lfm2", "ernie4_5"]
+    );
 }
 
 #[test]

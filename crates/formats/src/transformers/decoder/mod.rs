@@ -43,13 +43,19 @@ impl Decoder {
         let model_type = model_type.ok_or_else(|| super::unknown_type(&settings))?;
         let settings = settings.with_defaults(model_type.defaults);
         let tied = settings.flag("tie_embedding")?.or(settings.flag("tie_word_embeddings")?);
+        let [attention_key, mlp_key] = bias_keys(model_type.family);
         Ok(Self {
             config: outline(&settings, model_type)?.spell_out()?,
             tied: tied == Some(true) || whole.flag("tie_word_embeddings")? == Some(true),
-            attention_bias: settings.flag("attention_bias")? == Some(true),
-            mlp_bias: settings.flag("mlp_bias")? == Some(true),
+            attention_bias: settings.flag(attention_key)? == Some(true),
+            mlp_bias: settings.flag(mlp_key)? == Some(true),
         })
     }
+}
+
+/// The settings that give biases to attention, and to the feed-forward part.
+fn bias_keys(family: Family) -> [&'static str; 2] {
+    if family == Family::Ernie45 { ["use_bias"; 2] } else { ["attention_bias", "mlp_bias"] }
 }
 
 fn outline(settings: &Settings, model_type: &ModelType) -> Result<Outline> {

@@ -1,6 +1,6 @@
 //! Brings the tensors of a decoder's folder to their canonical form.
 
-use super::Decoder;
+use super::{Decoder, bias_keys};
 use crate::{
     Family, FeedForward, Mixer, Tensor, Tensors,
     decoder::{EMBEDDING, HEAD, LAYER, Recurrence, arrange},
@@ -71,7 +71,9 @@ fn starts_from_zero(family: Family, name: &str) -> bool {
 /// The canonical tensor that an adapter means by `name`. One that has been rearranged is refused.
 pub(crate) fn adapter_target(family: Family, name: &str) -> Result<String> {
     let target = canonical_name(family, name);
+    let is_rotated = target.contains(".self_attn.q_proj.") || target.contains(".self_attn.k_proj.");
     let is_rearranged = starts_from_zero(family, &target)
+        || (family.traits().interleaved_in_folders && is_rotated)
         || (family.traits().recurrence == Some(Recurrence::DeltaNet) && target.contains(".linear_attn."))
         || (family.traits().gated_attention && target.contains(".self_attn.q_proj."));
     ensure!(
@@ -102,6 +104,9 @@ impl Decoder {
         arrange::unstack_experts(tensors, &self.config)?;
         tensors.check_shapes(self.config.tensor_shapes())?;
         self.check_biases(tensors)?;
+        if family.traits().interleaved_in_folders {
+            arrange::split_rope_pairs(tensors, &self.config)?;
+        }
         arrange::deal_value_heads(tensors, &self.config)
     }
 
@@ -121,6 +126,7 @@ impl Decoder {
 
     /// The engine uses whichever biases it finds, so they must be the ones that the settings ask for.
     fn check_biases(&self, tensors: &Tensors) -> Result<()> {
+        let [attention_key, mlp_key] = bias_keys(self.config.family);
         for (index, layer) in self.config.layers.iter().enumerate() {
             let check = |projection: &str, wanted: bool, key: &str| {
                 let name = format!("{LAYER}{index}.{projection}_proj.bias");
@@ -139,12 +145,12 @@ impl Decoder {
                 for part in ["q", "k", "v", "o"] {
                     let wanted =
                         if self.config.family == Family::Qwen2 { part != "o" } else { self.attention_bias };
-                    check(&format!("self_attn.{part}"), wanted, "attention_bias")?;
+                    check(&format!("self_attn.{part}"), wanted, attention_key)?;
                 }
             }
             if let FeedForward::Dense { .. } = layer.feed_forward {
                 for part in ["gate", "up", "down"] {
-                    check(&format!("mlp.{part}"), self.mlp_bias, "mlp_bias")?;
+                    check(&format!("mlp.{part}"), self.mlp_bias, mlp_key)?;
                 }
             }
         }

@@ -31,7 +31,7 @@ const QWEN35: &str = r#"{"max_position_embeddings": 32768, "head_dim": 256, "par
     "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
     "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "norm_topk_prob": true}"#;
 
-pub(crate) const MODEL_TYPES: [ModelType; 11] = [
+pub(crate) const MODEL_TYPES: [ModelType; 12] = [
     ModelType {
         name: "llama",
         family: Family::Llama,
@@ -91,6 +91,13 @@ pub(crate) const MODEL_TYPES: [ModelType; 11] = [
         defaults: r#"{"max_position_embeddings": 128000, "norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3,
             "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256,
             "tie_word_embeddings": true}"#,
+    },
+    ModelType {
+        name: "ernie4_5",
+        family: Family::Ernie45,
+        windowed: Windowed::Unclear,
+        defaults: r#"{"max_position_embeddings": 131072, "num_key_value_heads": 2, "head_dim": 128,
+            "rms_norm_eps": 1e-5, "rope_theta": 5e5, "tie_word_embeddings": true}"#,
     },
 ];
 
