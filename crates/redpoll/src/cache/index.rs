@@ -7,23 +7,62 @@ use std::{
     sync::Arc,
 };
 
+use twox_hash::XxHash3_128;
+
+/// Tokens that are compared or hashed at a time, which is many times faster than one by one.
+const CHUNK: usize = 256;
+
 /// How many tokens both start with.
 pub(crate) fn common_len(a: &[u32], b: &[u32]) -> usize {
-    // Whole chunks compare as bytes, many times faster than token by token.
-    const CHUNK: usize = 256;
     let chunks = a.chunks_exact(CHUNK).zip(b.chunks_exact(CHUNK));
     let whole = CHUNK * chunks.take_while(|(a, b)| a == b).count();
     whole + a[whole..].iter().zip(&b[whole..]).take_while(|(a, b)| a == b).count()
 }
 
 /// Tokens in dictionary order, in which the sequences that share most with one are its two neighbours.
+///
+/// A conversation's entries all share its beginning, so a comparison skips that by digests. Only the order
+/// depends on them: what an entry serves is always found from its tokens.
 #[derive(PartialEq, Eq)]
-struct Key(Arc<[u32]>);
+struct Key {
+    tokens: Arc<[u32]>,
+    /// For each whole chunk, a hash of the tokens up to its end.
+    digests: Vec<u128>,
+}
+
+impl Key {
+    fn new(tokens: impl Into<Arc<[u32]>>) -> Self {
+        let tokens = tokens.into();
+        let mut digest = 0;
+        let digests = tokens.chunks_exact(CHUNK).map(|chunk| {
+            let own = XxHash3_128::oneshot(bytemuck::cast_slice(chunk));
+            digest = XxHash3_128::oneshot(bytemuck::cast_slice(&[digest, own]));
+            digest
+        });
+        Self { digests: digests.collect(), tokens }
+    }
+
+    /// How many whole chunks both start with, by bisection.
+    fn common_chunks(&self, other: &Self) -> usize {
+        let mut known = 0;
+        let mut most = self.digests.len().min(other.digests.len());
+        while known < most {
+            let middle = (known + most) / 2;
+            if self.digests[middle] == other.digests[middle] {
+                known = middle + 1;
+            } else {
+                most = middle;
+            }
+        }
+        known
+    }
+}
 
 impl Ord for Key {
     fn cmp(&self, other: &Self) -> Ordering {
-        let shared = common_len(&self.0, &other.0);
-        self.0.get(shared).cmp(&other.0.get(shared))
+        let skipped = CHUNK * self.common_chunks(other);
+        let shared = skipped + common_len(&self.tokens[skipped..], &other.tokens[skipped..]);
+        self.tokens.get(shared).cmp(&other.tokens.get(shared))
     }
 }
 
@@ -51,11 +90,11 @@ impl<T: Copy> Index<T> {
     }
 
     pub fn insert(&mut self, tokens: Arc<[u32]>, value: T) {
-        self.map.insert(Key(tokens), value);
+        self.map.insert(Key::new(tokens), value);
     }
 
     pub fn remove(&mut self, tokens: &Arc<[u32]>) {
-        self.map.remove(&Key(tokens.clone()));
+        self.map.remove(&Key::new(tokens.clone()));
     }
 
     /// The state that serves the most of `wanted`, and how much that is.
@@ -63,7 +102,7 @@ impl<T: Copy> Index<T> {
         if !self.rewinds {
             return self.longest_prefix(wanted);
         }
-        let key = Key(wanted.into());
+        let key = Key::new(wanted);
         let neighbours = self.at_or_before(&key).into_iter().chain(self.at_or_after(&key));
         let served = neighbours.map(|(stored, value)| (common_len(stored, wanted), value));
         served.max_by_key(|&(len, _)| len).filter(|&(len, _)| len > 0)
@@ -71,7 +110,7 @@ impl<T: Copy> Index<T> {
 
     /// A state that makes one for `tokens` needless.
     pub fn covering(&self, tokens: &[u32]) -> Option<T> {
-        let (stored, value) = self.at_or_after(&Key(tokens.into()))?;
+        let (stored, value) = self.at_or_after(&Key::new(tokens))?;
         let covers = if self.rewinds { stored.starts_with(tokens) } else { stored == tokens };
         covers.then_some(value)
     }
@@ -84,7 +123,7 @@ impl<T: Copy> Index<T> {
     /// The longest stored sequence that `wanted` starts with.
     fn longest_prefix(&self, mut wanted: &[u32]) -> Option<(usize, T)> {
         loop {
-            let (stored, value) = self.at_or_before(&Key(wanted.into()))?;
+            let (stored, value) = self.at_or_before(&Key::new(wanted))?;
             let shared = common_len(stored, wanted);
             if shared == stored.len() {
                 return Some((shared, value));
@@ -95,11 +134,11 @@ impl<T: Copy> Index<T> {
     }
 
     fn at_or_before(&self, key: &Key) -> Option<(&[u32], T)> {
-        self.map.range((Unbounded, Included(key))).next_back().map(|(key, &value)| (&*key.0, value))
+        self.map.range((Unbounded, Included(key))).next_back().map(|(key, &value)| (&*key.tokens, value))
     }
 
     fn at_or_after(&self, key: &Key) -> Option<(&[u32], T)> {
-        self.map.range((Included(key), Unbounded)).next().map(|(key, &value)| (&*key.0, value))
+        self.map.range((Included(key), Unbounded)).next().map(|(key, &value)| (&*key.tokens, value))
     }
 }
 
@@ -134,6 +173,21 @@ mod tests {
                 index.insert(wanted[..].into(), all.len());
                 all.push(wanted);
             }
+        }
+    }
+
+    #[test]
+    fn long_keys_sort_as_their_tokens_do() {
+        let mut rng = Rng::new(4);
+        let stem = rng.tokens(5 * CHUNK, 3);
+        let mut branch = || {
+            let kept = (CHUNK * rng.below(5) + rng.below(3)).saturating_sub(1);
+            let added = rng.below(2) * rng.below(2 * CHUNK);
+            [&stem[..kept], &rng.tokens(added, 3)].concat()
+        };
+        for _ in 0..300 {
+            let (a, b) = (branch(), branch());
+            assert_eq!(Key::new(&a[..]).cmp(&Key::new(&b[..])), a.cmp(&b));
         }
     }
 }
