@@ -1,6 +1,8 @@
 """Ollama's API."""
 
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 
 import ollama
 import pytest
@@ -91,6 +93,14 @@ def test_models(llama):
     assert shown.modelinfo["llama.context_length"] == 2048 and "tools" in shown.capabilities
     assert llama.ollama.generate("llama").done_reason == llama.ollama.chat("llama").done_reason == "load"
     assert llama.call("/api/version").json["version"]
+
+
+@pytest.mark.parametrize("path", ["/api/pull", "/api/nowhere", "/api/tags"])
+def test_a_refusal_before_the_body_says_that_the_connection_ends(llama, path):
+    with closing(HTTPConnection("127.0.0.1", llama.port, timeout=30)) as connection:
+        connection.request("POST", path, headers={"Content-Length": "2"})
+        response = connection.getresponse()
+        assert response.status in (403, 404, 405) and response.getheader("Connection") == "close"
 
 
 def test_refusals(llama):

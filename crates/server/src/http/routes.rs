@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
+    body::HttpBody,
     extract::{MatchedPath, Request, State},
     http::{HeaderValue, StatusCode, header},
     middleware::{Next, from_fn_with_state},
@@ -86,6 +87,7 @@ async fn finish(State(app): State<Arc<App>>, mut request: Request, next: Next) -
     let route = request.extensions().get().map_or("other", MatchedPath::as_str);
     let ticket = Ticket::new(route);
     let write_error = error_writer(&request);
+    let has_body = !request.body().is_end_stream();
     request.extensions_mut().insert(ticket.clone());
 
     let mut response = next.run(request).await;
@@ -96,6 +98,11 @@ async fn finish(State(app): State<Arc<App>>, mut request: Request, next: Next) -
         }
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         response.headers_mut().remove(header::CONTENT_LENGTH);
+        // A body that was left unread ends the connection. A client that is not told would send its next
+        // request there, and lose it.
+        if has_body {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
         *response.body_mut() = write_error(&error).to_string().into();
     }
     let labels = [("route", ticket.route), ("status", response.status().as_str().into())];
