@@ -96,19 +96,23 @@ impl PrefixCache {
     /// The state after the most of `wanted` that memory has.
     pub fn find(&mut self, origin: Origin<'_>, wanted: &[u32]) -> Option<State> {
         let (len, entry) = self.best_in_memory(origin, wanted)?;
-        let mut state = entry.state.clone();
-        state.truncate(len);
+        let state = entry.state_after(len);
         self.keep(entry);
         Some(state)
     }
 
     /// If there is a folder, the work of reading a better state from it than memory has. Any thread can do that.
     pub fn search_of_folder(&self, wanted: &[u32]) -> Option<impl FnOnce() -> Option<State> + Send + use<>> {
-        let folder = self.writer.as_ref()?.folder().clone();
-        // Memory before the folder: an entry that moves meanwhile is then seen in one of them.
-        let to_beat = self.best_in_memory(None, wanted).map_or(0, |(len, _)| len);
+        let writer = self.writer.as_ref()?;
+        let folder = writer.folder().clone();
+        let shelved = lock(&self.shelf).best(id_of(None), wanted).map_or(0, |(len, _)| len);
+        // It is held on to, because once it is written, neither this search nor `find` would see it.
+        let unwritten = writer.best(wanted).filter(|&(len, _)| len > shelved);
         let wanted = wanted.to_vec();
-        Some(move || folder.load(&wanted, to_beat))
+        Some(move || {
+            let to_beat = unwritten.as_ref().map_or(shelved, |&(len, _)| len);
+            folder.load(&wanted, to_beat).or_else(|| unwritten.map(|(len, entry)| entry.state_after(len)))
+        })
     }
 
     /// Keeps `state`, which has read exactly `tokens` since `origin`.

@@ -26,6 +26,13 @@ impl Entry {
         (size_of_val(&*self.tokens) + self.state.bytes()) as u64
     }
 
+    /// A fork of its state that has read only `len` tokens, which it must serve.
+    pub fn state_after(&self, len: usize) -> State {
+        let mut state = self.state.clone();
+        state.truncate(len);
+        state
+    }
+
     fn origin_id(&self) -> OriginId {
         self.origin.as_ref().map_or(0, |origin| origin.as_ptr().addr())
     }
