@@ -38,6 +38,8 @@ pub(super) struct Lane {
     pub pause_at: Option<usize>,
     is_scored: bool,
     uses_cache: bool,
+    /// It gives the cache a state only every [`SNAPSHOT_INTERVAL`] tokens.
+    spares_cache: bool,
     origin: Option<Arc<State>>,
     /// Where its state is worth keeping, in falling order. No step reads across one.
     marks: Vec<usize>,
@@ -89,7 +91,13 @@ impl Lane {
         let cache = cache.filter(|_| uses_cache);
         let has_cache = cache.is_some();
         let wanted = reusable(&prompt, keeps_snapshots);
-        let in_memory = cache.filter(|_| !is_scored).and_then(|cache| cache.find(origin.as_ref(), wanted));
+        // A conversation has its own states. Once its tokens take more than a state does, an entry for each
+        // turn would be mostly tokens, and a turn would cost more the longer the conversation is.
+        let spares_cache =
+            start.as_ref().is_some_and(|start| size_of_val(&*start.tokens) > start.state.bytes());
+        let in_memory = cache
+            .filter(|_| !is_scored && !spares_cache)
+            .and_then(|cache| cache.find(origin.as_ref(), wanted));
         let hit = in_memory.into_iter().chain(from_folder).max_by_key(State::position);
         let known = start.as_ref().map_or(0, |start| start.tokens.len());
         let (read, state) = match (hit.filter(|hit| hit.position() > known), start) {
@@ -122,6 +130,7 @@ impl Lane {
             pause_at: None,
             is_scored,
             uses_cache,
+            spares_cache,
             origin,
             marks,
         };
@@ -243,8 +252,13 @@ impl Lane {
         }
     }
 
+    /// Whether the cache should have its state as it is now.
+    fn is_worth_caching(&self) -> bool {
+        self.uses_cache && (!self.spares_cache || self.read.is_multiple_of(SNAPSHOT_INTERVAL))
+    }
+
     fn offer_to(&self, cache: Option<&mut PrefixCache>) {
-        if let Some(cache) = cache.filter(|_| self.uses_cache) {
+        if let Some(cache) = cache.filter(|_| self.is_worth_caching()) {
             cache.insert(self.origin.as_ref(), &self.tokens[..self.read], Cow::Borrowed(&self.state));
         }
     }
@@ -261,7 +275,7 @@ impl Lane {
     /// Keeps its last state, which the cache takes without a copy, and returns a conversation's snapshots.
     pub fn finish(mut self, cache: Option<&mut PrefixCache>) -> Vec<Arc<Snapshot>> {
         self.keep(None);
-        if let Some(cache) = cache.filter(|_| self.uses_cache) {
+        if let Some(cache) = cache.filter(|_| self.is_worth_caching()) {
             cache.insert(self.origin.as_ref(), &self.tokens[..self.read], Cow::Owned(self.state));
         }
         self.snapshots.unwrap_or_default()

@@ -1,6 +1,7 @@
 //! Work that is shared or repeated is done once. These tests count tokens, and never time.
 
 use redpoll::{CacheOptions, Conversation, Message, Request, Scheduler};
+use redpoll_testkit::{RwkvSpec, Version};
 
 use crate::text_support::{assert_same, finish_all, go_on, letters, models};
 
@@ -79,4 +80,19 @@ fn a_long_conversation_has_the_tokens_of_its_whole_text_even_after_undoing() {
             }
         }
     }
+}
+
+#[test]
+fn a_conversation_that_outweighs_its_state_adds_nothing_to_the_cache_in_most_turns() {
+    let model = crate::support::open(RwkvSpec { layers: 1, ..RwkvSpec::new(Version::V4) }.build().file());
+    let mut scheduler = Scheduler::new(&model, 1).cache(&CacheOptions::default()).unwrap();
+    let mut chat = Conversation::raw(&model, &"An opening. ".repeat(50));
+    let mut sizes = Vec::new();
+    for _ in 0..40 {
+        chat.say(&mut scheduler, "And one more turn.", &letters(&model, 2), go_on).unwrap();
+        sizes.push(scheduler.cache_bytes());
+    }
+    // The first turn, and the one that passes 1,024 tokens.
+    sizes.dedup();
+    assert_eq!(sizes.len(), 2, "{sizes:?}");
 }
