@@ -15,7 +15,7 @@ use crate::model::{Loaded, ModelArgs, gpu_use};
 /// Time reading a prompt and generating, on made-up tokens
 ///
 /// MODEL may also be random:rwkv7-SIZE, for random weights in a released shape: 0.1b, 0.4b, 1.5b,
-/// 2.9b or 7.2b.
+/// 2.9b or 7.2b. With -sparse after that, about 87% of its feed-forward activations are zero.
 #[derive(clap::Args)]
 #[command(mut_args(crate::model::hide_speculation))]
 pub struct Bench {

@@ -113,6 +113,8 @@ fn object_of(facts: &Description) -> Value {
         "experts": facts.experts.map(|(chosen, count)| json!({"chosen": chosen, "count": count})),
         "pooling": facts.pooling,
         "width": facts.width,
+        "heads": facts.heads,
+        "kernels": facts.kernels,
         "vocab_size": facts.vocab_size,
         "context": facts.context,
     })
@@ -134,7 +136,7 @@ fn rows_of(facts: &Description) -> Rows {
         [(only, _)] => format!("{count}, all {only}"),
         _ => format!("{count}: {}", mixers.join(", ")),
     };
-    let in_memory = |&(dtype, bytes): &(DType, u64)| dtype.widened_bytes(bytes).unwrap_or(bytes);
+    let in_memory = |&(dtype, bytes): &(DType, u64)| dtype.loaded_bytes(bytes);
     let memory = HumanBytes(facts.weight_bytes.iter().map(in_memory).fold(0, u64::saturating_add));
     let cost = |sizes| format!("to {sizes} while loading, so the weights take {memory} of memory");
     vec![

@@ -59,7 +59,7 @@ impl Lines {
     }
 }
 
-/// Shows downloads and quantizing in bars. Without a terminal, each download gets a line.
+/// Shows downloads and quantizing in bars. Without a terminal, each download and calibration gets a line.
 pub fn downloads() -> impl Fn(DownloadProgress<'_>) + Send + Sync {
     let current = Mutex::new((String::new(), ProgressBar::hidden()));
     move |DownloadProgress { file, stage, done, total, .. }| {
@@ -68,19 +68,30 @@ pub fn downloads() -> impl Fn(DownloadProgress<'_>) + Send + Sync {
             DownloadStage::Waiting => format!("waiting for another download of {file}"),
             DownloadStage::Verifying => format!("verifying {file}"),
             DownloadStage::Quantizing => format!("quantizing to {file}"),
+            DownloadStage::Writing => format!("writing a text to calibrate {file} on"),
+            DownloadStage::Calibrating => format!("calibrating {file}"),
             DownloadStage::Paused => {
                 return SCREEN.suspend(|| note(format!("the hub is busy, so {file} waits for {total} s")));
             }
             _ => format!("downloading {file}"),
         };
+        let counted = match stage {
+            DownloadStage::Writing => Some("tokens"),
+            DownloadStage::Calibrating => Some("layers"),
+            _ => None,
+        };
         // One model after another may be quantized to the same type.
         if current.0 != label || (stage == DownloadStage::Quantizing && current.1.is_finished()) {
             current.1.finish_and_clear();
-            let is_local = matches!(stage, DownloadStage::Verifying | DownloadStage::Quantizing);
-            if !io::stderr().is_terminal() && !is_local {
-                note(format!("{label} ({})", HumanBytes(total)));
+            let is_quick = matches!(stage, DownloadStage::Verifying | DownloadStage::Quantizing);
+            if !io::stderr().is_terminal() && !is_quick {
+                let size =
+                    counted.map_or(HumanBytes(total).to_string(), |things| format!("{total} {things}"));
+                note(format!("{label} ({size})"));
             }
-            let bar = bar(total, "{bytes}/{total_bytes} {bytes_per_sec}").with_position(done);
+            let counts = counted.map(|things| format!("{{pos}}/{{len}} {things}"));
+            let bar = bar(total, counts.as_deref().unwrap_or("{bytes}/{total_bytes} {bytes_per_sec}"))
+                .with_position(done);
             *current = (label.clone(), bar.with_message(printable(&label).into_owned()));
         }
         current.1.set_position(done);

@@ -34,6 +34,9 @@ pub trait Backend: Sized + 'static {
     /// One sequence's memory, with a slot of some [`SlotShape`] for each layer.
     type State: Send;
 
+    /// Whether it runs the [rotated](crate::rotated) types. If not, it must be given them widened.
+    const RUNS_ROTATED: bool = false;
+
     /// Copies a matrix to the device.
     fn matrix(&mut self, weights: Weights<'_>) -> Result<Self::Matrix, BackendError>;
     /// Copies a vector to the device.
@@ -136,6 +139,19 @@ pub struct Weights<'a> {
     pub columns: usize,
     /// Exactly `rows` rows.
     pub bytes: &'a [u8],
+    /// What an observer of its inputs knows it by.
+    pub name: &'a str,
+    /// For a rotated type, a factor for each input, which is applied before the rotation.
+    pub balance: Option<&'a [f32]>,
+    /// Whether most of its inputs are likely to be exactly zero. That changes no result.
+    pub sparse_inputs: bool,
+}
+
+impl<'a> Weights<'a> {
+    /// A matrix with no name and no balance.
+    pub fn new(dtype: DType, [rows, columns]: [usize; 2], bytes: &'a [u8]) -> Self {
+        Self { dtype, rows, columns, bytes, name: "", balance: None, sparse_inputs: false }
+    }
 }
 
 /// Consecutive tokens of one sequence. The segments of a step cover its rows in order.
@@ -229,7 +245,8 @@ pub enum Activation {
 
 /// `gate · activation(matrix · input + bias)`, stored in or added to `output`.
 ///
-/// Before a quantized matrix, each row of the input is rounded to 8 bits with a scale per 32 values.
+/// Before a quantized matrix, each row of the input is rounded to 8 bits with a scale per 32 values, or
+/// for a rotated type, rotated and rounded with a scale per 1,024.
 pub struct Linear<'a, B: Backend> {
     /// The weights.
     pub matrix: &'a B::Matrix,

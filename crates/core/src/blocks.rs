@@ -1,4 +1,4 @@
-//! Reads and writes the stored form of every weight type.
+//! Reads and writes the stored form of the weight types, apart from the [rotated](crate::rotated) ones.
 //!
 //! A row of a quantized type is a sequence of [`Run`]s of 32 values. Quantizers make runs and back ends
 //! repack them, so the bit layouts of the files are known only to each type's [`Descriptor`].
@@ -7,7 +7,7 @@ pub(crate) mod fields;
 
 use half::{bf16, f16};
 
-use crate::{Coding, DType, Descriptor};
+use crate::{Coding, DType, Descriptor, rotated::Rotated};
 
 /// Values in a [`Run`].
 pub const RUN: usize = 32;
@@ -73,9 +73,9 @@ pub struct Blocks {
 
 impl Blocks {
     /// # Panics
-    /// If `dtype` is a float type.
+    /// If `dtype` is a float type or a rotated one.
     pub const fn of(dtype: DType) -> Self {
-        Descriptor::of(dtype).blocks.expect("a float type has no blocks")
+        Descriptor::of(dtype).blocks.expect("the type is made of runs")
     }
 
     /// Reads run `index` of `row`, which holds whole blocks.
@@ -124,7 +124,7 @@ pub fn multiply(dtype: DType, bytes: &mut [u8], factor: f32) -> bool {
     true
 }
 
-/// Expands little-endian `bytes` of `dtype` into `values`.
+/// Expands little-endian `bytes` of `dtype` into `values`, which in a rotated type are one row.
 ///
 /// # Panics
 /// If `bytes` is not the size of `values.len()` values.
@@ -134,6 +134,9 @@ pub fn dequantize(dtype: DType, bytes: &[u8], values: &mut [f32]) {
         for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
             *value = read(*bytes);
         }
+    }
+    if let Some(rotated) = Rotated::of(dtype) {
+        return rotated.dequantize(bytes, values);
     }
     match dtype {
         DType::F32 => widen(bytes, values, f32::from_le_bytes),

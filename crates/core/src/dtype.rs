@@ -9,7 +9,10 @@ pub use self::{
     coding::{Coding, Levels, NESTED_RUNS, Scales, Table},
     types::{ALL_TYPES, DType},
 };
-use crate::blocks::Blocks;
+use crate::{
+    blocks::Blocks,
+    rotated::{CHUNK, Rotated, SCALE_BYTES},
+};
 
 /// All that is known of one weight type.
 #[derive(Clone, Copy)]
@@ -18,8 +21,9 @@ pub struct Descriptor {
     block_bytes: usize,
     /// llama.cpp's label for a GGUF file whose matrices mostly have this type.
     pub file_type: Option<u32>,
-    /// `None` for the float types.
+    /// `None` for the float types and the rotated ones.
     pub blocks: Option<Blocks>,
+    pub(crate) rotated: Option<Rotated>,
 }
 
 impl Descriptor {
@@ -50,12 +54,24 @@ impl DType {
         self.block_len() > 1
     }
 
-    /// The size of `len` values, or `None` if they are not whole blocks or the size overflows.
+    /// Whether it is one of Redpoll's own types, [`DType::ROTATED`].
+    pub const fn is_rotated(self) -> bool {
+        Rotated::of(self).is_some()
+    }
+
+    /// The size of `len` values, or `None` if they are not whole blocks or the size overflows. In a
+    /// rotated type they are one row, which also holds its scales.
     pub fn bytes_for(self, len: usize) -> Option<usize> {
         if !len.is_multiple_of(self.block_len()) {
             return None;
         }
-        (len / self.block_len()).checked_mul(self.block_bytes())
+        let scales = if self.is_rotated() { len.div_ceil(CHUNK) * SCALE_BYTES } else { 0 };
+        (len / self.block_len()).checked_mul(self.block_bytes())?.checked_add(scales)
+    }
+
+    /// The memory that `stored` bytes of a file take on a CPU, to within 4%.
+    pub fn loaded_bytes(self, stored: u64) -> u64 {
+        self.widened_bytes(stored).unwrap_or(stored)
     }
 
     /// The memory that `stored` bytes of a file take on a CPU, if this type is widened while loading.
@@ -77,7 +93,7 @@ impl fmt::Display for DType {
     }
 }
 
-/// A name that is not one of [`DType::NAMED`].
+/// A name that is not one of [`DType::NAMED`] or [`DType::ROTATED`].
 #[derive(Clone, Debug, thiserror::Error)]
 pub struct UnknownDType {
     name: String,
@@ -93,7 +109,7 @@ impl fmt::Display for UnknownDType {
         } else {
             write!(f, "unknown weight type {name:?}")?;
         }
-        write!(f, ": use one of {:?}", DType::NAMED)
+        write!(f, ": use one of {:?}", [DType::NAMED, DType::ROTATED].concat())
     }
 }
 
@@ -123,7 +139,7 @@ impl FromStr for DType {
         let upper = name.to_ascii_uppercase();
         let other = OTHER_NAMES.iter().find(|(other, _)| *other == upper).map(|&(_, dtype)| dtype);
         match other.or_else(|| stored_type(&upper)) {
-            Some(dtype) if Self::NAMED.contains(&dtype) => Ok(dtype),
+            Some(dtype) if Self::NAMED.contains(&dtype) || dtype.is_rotated() => Ok(dtype),
             known => Err(UnknownDType { name: name.to_owned(), is_read: known.is_some() }),
         }
     }

@@ -5,6 +5,7 @@ pub mod backend;
 pub mod blocks;
 mod dtype;
 pub mod quantize;
+pub mod rotated;
 
 pub use dtype::{
     ALL_TYPES, Coding, DType, Descriptor, Levels, NESTED_RUNS, Scales, Table, UnknownDType, stored_type,

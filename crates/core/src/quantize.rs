@@ -7,7 +7,7 @@ mod search;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use crate::blocks::{Blocks, RUN};
-use crate::{Coding, DType, Scales};
+use crate::{Coding, DType, Scales, rotated::Rotated};
 
 /// Values that are searched together: one block of a K type, or eight of any other.
 const TILE: usize = 256;
@@ -23,7 +23,7 @@ pub enum Rounding {
     LeastError,
 }
 
-/// Stores `values` in `bytes` as little-endian `dtype`.
+/// Stores `values` in `bytes` as little-endian `dtype`. In a rotated type they are one row.
 ///
 /// Blocks are independent, so a tensor can be cut between threads at any block boundary. A block
 /// with a value that is not finite, or too large for an `f16` scale, gets unspecified bytes.
@@ -31,8 +31,11 @@ pub enum Rounding {
 /// # Panics
 /// If `bytes` is not the size of `values.len()` values, or if `dtype` is only read.
 pub fn quantize(dtype: DType, rounding: Rounding, values: &[f32], bytes: &mut [u8]) {
-    assert!(DType::NAMED.contains(&dtype) || dtype == DType::Q8_F32, "{dtype} has no quantizer");
+    assert!(has_quantizer(dtype), "{dtype} has no quantizer");
     assert_eq!(dtype.bytes_for(values.len()), Some(bytes.len()), "{} values of {dtype}", values.len());
+    if let Some(rotated) = Rotated::of(dtype) {
+        return rotated.quantize(values, bytes);
+    }
     match dtype {
         DType::F32 => narrow(values, bytes, f32::to_le_bytes),
         DType::BF16 => narrow(values, bytes, |value| bf16::from_f32(value).to_le_bytes()),
@@ -51,6 +54,11 @@ pub fn quantize(dtype: DType, rounding: Rounding, values: &[f32], bytes: &mut [u
             }
         }
     }
+}
+
+/// Whether [`quantize`] makes `dtype`.
+pub fn has_quantizer(dtype: DType) -> bool {
+    DType::NAMED.contains(&dtype) || dtype.is_rotated() || dtype == DType::Q8_F32
 }
 
 fn narrow<T: Copy, const N: usize>(values: &[T], bytes: &mut [u8], write: impl Fn(T) -> [u8; N]) {
@@ -117,26 +125,30 @@ const NO_FRACTION: f32 = 1.5 * (1 << 23) as f32;
 
 /// The nearest integer, ties to even, for magnitudes under 2²².
 #[inline(always)]
-fn round(x: f32) -> f32 {
+pub fn round(x: f32) -> f32 {
     (x + NO_FRACTION) - NO_FRACTION
 }
 
+/// The low byte of a whole number.
 #[inline(always)]
-fn low_byte(integer: f32) -> u8 {
+pub fn low_byte(integer: f32) -> u8 {
     (integer + NO_FRACTION).to_bits() as u8
 }
 
+/// `b` if either is NaN.
 #[inline(always)]
-fn larger(a: f32, b: f32) -> f32 {
+pub fn larger(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
 }
 
+/// `b` if either is NaN.
 #[inline(always)]
-fn smaller(a: f32, b: f32) -> f32 {
+pub fn smaller(a: f32, b: f32) -> f32 {
     if a < b { a } else { b }
 }
 
+/// `1 / x`, or 0 for 0.
 #[inline(always)]
-fn reciprocal(x: f32) -> f32 {
+pub fn reciprocal(x: f32) -> f32 {
     if x == 0.0 { 0.0 } else { 1.0 / x }
 }

@@ -8,7 +8,7 @@ use redpoll_core::backend::{
 };
 
 use crate::{
-    Buffer, Isa, Matrix, Pool, State, attention, convolution, delta, experts, heads, matmul,
+    Buffer, Isa, Matrix, Observed, Pool, State, attention, convolution, delta, experts, heads, matmul,
     memory::{Arena, Line, Shared},
     norm, os, wkv,
 };
@@ -33,6 +33,8 @@ pub struct Cpu {
     pub(crate) attention_tasks: Vec<attention::Task>,
     /// While it is `Some`, counts the outputs of squared ReLUs: the zeros, and all.
     pub(crate) zeros: Option<[usize; 2]>,
+    /// While it is `Some`, collects the inputs of products.
+    pub(crate) observed: Option<Vec<Observed>>,
 }
 
 impl Cpu {
@@ -50,6 +52,7 @@ impl Cpu {
             experts: experts::Scratch::default(),
             attention_tasks: Vec::new(),
             zeros: None,
+            observed: None,
         }
     }
 
@@ -77,8 +80,10 @@ impl Backend for Cpu {
     type Buffer = Buffer;
     type State = State;
 
+    const RUNS_ROTATED: bool = true;
+
     fn matrix(&mut self, weights: Weights<'_>) -> Result<Matrix, BackendError> {
-        Matrix::pack(weights, &mut self.arena, &mut self.pool)
+        Matrix::pack(weights, self.isa, &mut self.arena, &mut self.pool)
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Buffer, BackendError> {
@@ -143,6 +148,7 @@ impl Backend for Cpu {
     }
 
     fn linear(&mut self, group: &mut [Linear<'_, Self>]) {
+        self.note_inputs(group);
         matmul::linear(self, group);
         if let Some([zeros, all]) = &mut self.zeros {
             for linear in group.iter().filter(|linear| linear.activation == Activation::ReluSquared) {

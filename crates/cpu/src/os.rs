@@ -26,6 +26,18 @@ pub(crate) fn map_for_streaming(bytes: usize) -> io::Result<MmapMut> {
     Ok(map)
 }
 
+/// Asks Linux, once, to let this process use AMX. That makes its signal frames larger, so it is asked
+/// only when there is a use for it.
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+pub(crate) fn permit_tiles() -> bool {
+    const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+    const XFEATURE_XTILEDATA: libc::c_long = 18;
+    static IS_PERMITTED: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+    // SAFETY: the call takes two numbers, and touches no memory.
+    let ask = || unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) };
+    *IS_PERMITTED.get_or_init(|| ask() == 0)
+}
+
 /// Tells a process from the children that it forks, which inherit none of its threads.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Process(u32);

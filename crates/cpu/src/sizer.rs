@@ -70,6 +70,8 @@ impl Backend for Sizer {
     type Buffer = Extent;
     type State = ();
 
+    const RUNS_ROTATED: bool = true;
+
     fn matrix(&mut self, weights: Weights<'_>) -> Result<[usize; 2], BackendError> {
         Ok([weights.rows, weights.columns])
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use redpoll_core::{DType, quantize::Rounding};
 
 use crate::{
-    Architecture, Checkpoint, Format, RwkvVersion, Tensor, Tensors,
+    Architecture, Checkpoint, Format, RwkvVersion, Tensor, Tensors, balance,
     checkpoint::folder_of,
     decoder::{EMBEDDING, HEAD},
     error::{Quoted, Result, ensure, error},
@@ -129,16 +129,22 @@ impl Checkpoint {
                 }
                 // An adapter changes the embedding and the head separately, so it ends their tie.
                 let mut changed = pairs.iter().map(|pair| &pair.target).chain(adapter.keys());
-                if changed.any(|name| name == EMBEDDING || name == HEAD) {
-                    tensors.entry(HEAD.to_owned()).or_insert(self.tensors.require(EMBEDDING)?.clone());
+                if changed.any(|name| name == EMBEDDING || name == HEAD) && !tensors.contains_key(HEAD) {
+                    tensors.insert(HEAD.to_owned(), self.tensors.require(EMBEDDING)?.clone());
+                    let of_embedding = self.tensors.get(&balance::name(EMBEDDING));
+                    tensors.extend(of_embedding.map(|factors| (balance::name(HEAD), factors.clone())));
                 }
             }
         }
 
         let mut change = |name: &str, make: &dyn Fn(&Tensor) -> Result<Tensor>| -> Result<()> {
+            let factors = tensors.remove(&balance::name(name));
             let base = tensors.get_mut(name);
             let base =
                 base.ok_or_else(|| error!(MissingTensor, "the model has no tensor {}", Quoted(name)))?;
+            if factors.is_some() {
+                *base = balance::folded(base, factors.as_ref(), DType::Q8_0)?;
+            }
             *base = make(base).map_err(|error| error.in_tensor(name))?;
             Ok(())
         };

@@ -43,7 +43,7 @@ impl Tensor {
         rounding: Rounding,
         edit: &(impl Fn(usize, &mut [f32]) + Sync),
     ) -> Result<Vec<u8>> {
-        let columns = self.shape().last().copied().unwrap_or(1);
+        let columns = self.columns();
         let rows = TASK.div_ceil(columns);
         let (row_in, row_out) = (byte_size(self.dtype(), &[columns])?, byte_size(dtype, &[columns])?);
         let (input, mut output) = (self.bytes()?, vec![0; byte_size(dtype, self.shape())?]);
@@ -52,13 +52,19 @@ impl Tensor {
         let limit = (!matches!(dtype, DType::F32 | DType::BF16)).then_some(half::f16::MAX.to_f32());
         in_parallel(tasks, |(index, (input, output))| {
             let mut values = vec![0.0; input.len() / row_in * columns];
-            dequantize(self.dtype(), input, &mut values);
+            for (row, values) in input.chunks(row_in).zip(values.chunks_mut(columns)) {
+                dequantize(self.dtype(), row, values);
+            }
             edit(index * rows, &mut values);
             if let Some(limit) = limit {
                 let fits = values.iter().fold(true, |fits, value| fits & (value.abs() <= limit));
                 ensure!(fits, Invalid, "a value is not finite, or is too large for {dtype}");
             }
-            quantize(dtype, rounding, &values, output);
+            // Other types take all the rows at once, which keeps their search's lanes full.
+            let len = if dtype.is_rotated() { columns } else { values.len() };
+            for (values, output) in values.chunks(len).zip(output.chunks_mut(len / columns * row_out)) {
+                quantize(dtype, rounding, values, output);
+            }
             Ok(())
         })?;
         Ok(output)

@@ -4,6 +4,7 @@
 //! names and forms that [`Checkpoint::tensors`] describes, through lazy transforms.
 
 mod adapter;
+pub mod balance;
 mod checkpoint;
 mod config;
 mod convert;
@@ -38,7 +39,7 @@ pub use decoder::{
 pub use encoder::{EncoderConfig, Readout};
 pub use error::{Error, ErrorKind};
 pub use gguf::metadata::{Array, Metadata, Value};
-pub use output::Progress;
+pub use output::{Progress, check_writable};
 pub use rope::{Rope, Stretch};
 pub use summary::Summary;
 pub use tensor::{Tensor, TensorBytes, Tensors};

@@ -7,6 +7,8 @@ use std::{
     path::Path,
 };
 
+use tempfile::NamedTempFile;
+
 use crate::{
     Error, Tensor,
     checkpoint::folder_of,
@@ -31,6 +33,20 @@ pub(crate) struct Piece<'a> {
     pub tensor: &'a Tensor,
 }
 
+/// Fails if no file can be made where `path` is to be.
+pub fn check_writable(path: &Path) -> Result<()> {
+    create_beside(path).map(drop).map_err(|error| error.in_file(path))
+}
+
+fn create_beside(path: &Path) -> Result<NamedTempFile> {
+    // Made here rather than by the library, so that it has a new file's usual permissions.
+    tempfile::Builder::new()
+        .prefix(".redpoll-")
+        .suffix(".partial")
+        .make_in(folder_of(path), |name| File::create_new(name))
+        .map_err(|cause| Error::cannot_open(path, &cause))
+}
+
 /// Writes `pieces` and then `end` beside `path`, one tensor in memory at a time, and renames.
 pub(crate) fn write_file(
     path: &Path,
@@ -48,12 +64,7 @@ pub(crate) fn write_file(
     };
     // Before the file exists, so that a caller can start to catch signals in its first report.
     report(0)?;
-    // Made here rather than by the library, so that it has a new file's usual permissions.
-    let partial = tempfile::Builder::new()
-        .prefix(".redpoll-")
-        .suffix(".partial")
-        .make_in(folder_of(path), |name| File::create_new(name))
-        .map_err(|cause| Error::cannot_open(path, &cause))?;
+    let partial = create_beside(path)?;
     let failed = |cause: io::Error| error!(Write, "cannot be written: {cause}");
 
     let (mut out, mut written) = (BufWriter::new(partial.as_file()), 0);

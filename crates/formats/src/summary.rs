@@ -42,12 +42,12 @@ impl Summary {
         }
     }
 
-    /// Takes the totals from the type and number of values of every tensor.
-    pub(crate) fn with_weights(mut self, tensors: impl Iterator<Item = (DType, u64)>) -> Self {
+    /// Takes the totals from the type and shape of every tensor.
+    pub(crate) fn with_weights<'a>(mut self, tensors: impl Iterator<Item = (DType, &'a [usize])>) -> Self {
         self.parameters = 0;
-        for (dtype, count) in tensors {
-            self.parameters = self.parameters.saturating_add(count);
-            let bytes = (count / dtype.block_len() as u64).saturating_mul(dtype.block_bytes() as u64);
+        for (dtype, shape) in tensors {
+            self.parameters = self.parameters.saturating_add(count(shape));
+            let bytes = crate::tensor::byte_size(dtype, shape).unwrap_or(0) as u64;
             match self.weight_bytes.iter_mut().find(|(seen, _)| *seen == dtype) {
                 Some((_, total)) => *total = total.saturating_add(bytes),
                 None => self.weight_bytes.push((dtype, bytes)),
@@ -59,6 +59,6 @@ impl Summary {
 }
 
 /// The values in a shape that nothing has checked yet.
-pub(crate) fn count(shape: &[usize]) -> u64 {
+fn count(shape: &[usize]) -> u64 {
     shape.iter().map(|&axis| axis as u64).fold(1, u64::saturating_mul)
 }

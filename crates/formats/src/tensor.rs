@@ -41,8 +41,11 @@ pub(crate) fn byte_size(dtype: DType, shape: &[usize]) -> Result<usize> {
         BadShape,
         "rows of {columns} values are not whole {dtype} blocks of {block}"
     );
+    let mut outer_axes = shape.iter().rev().skip(1);
+    let row_bytes = dtype.bytes_for(columns).filter(|_| columns > 0);
+    let size = row_bytes.and_then(|row| outer_axes.try_fold(row, |size, &axis| size.checked_mul(axis)));
     let count = shape.iter().try_fold(1, |count: usize, &axis| count.checked_mul(axis));
-    let size = count.and_then(|count| dtype.bytes_for(count)).filter(|&size| size > 0);
+    let size = count.and(size).filter(|&size| size > 0);
     size.ok_or_else(|| error!(BadShape, "shape {shape:?} is impossible"))
 }
 
@@ -99,7 +102,12 @@ impl Tensor {
 
     /// The length of [`bytes`](Self::bytes), found without reading them.
     pub fn byte_len(&self) -> usize {
-        self.count() / self.dtype.block_len() * self.dtype.block_bytes()
+        byte_size(self.dtype, &self.shape).unwrap_or(0)
+    }
+
+    /// Values in a row: the length of the innermost axis.
+    pub fn columns(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
     }
 
     /// The row-major, little-endian and possibly unaligned data. Pending transforms run here, anew
@@ -119,7 +127,10 @@ impl Tensor {
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         let bytes = self.bytes()?;
         let mut values = vec![0.0; self.count()];
-        dequantize(self.dtype, &bytes, &mut values);
+        let rows = bytes.chunks(byte_size(self.dtype, &[self.columns()])?);
+        for (row, values) in rows.zip(values.chunks_mut(self.columns())) {
+            dequantize(self.dtype, row, values);
+        }
         Ok(values)
     }
 
@@ -148,7 +159,8 @@ impl Tensor {
 
     /// The same data under another shape.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
-        let fits = byte_size(self.dtype, shape).is_ok_and(|size| size == self.byte_len());
+        let fits = byte_size(self.dtype, shape).is_ok_and(|size| size == self.byte_len())
+            && (!self.dtype.is_rotated() || shape.last() == self.shape.last());
         ensure!(fits, BadShape, "shape {:?} cannot be read as {shape:?}", self.shape);
         Ok(Self { shape: shape.to_vec(), ..self.clone() })
     }

@@ -1,7 +1,6 @@
 //! Lazy rearrangements of tensors. Shapes are checked at once; the work waits for `bytes`.
 
-use half::f16;
-use redpoll_core::{DType, quantize::Rounding};
+use redpoll_core::{DType, Descriptor, blocks, quantize::Rounding};
 
 use crate::{
     Tensor,
@@ -103,28 +102,17 @@ impl Tensor {
         ensure!(exponent < 64, Invalid, "it cannot have been divided by 2^{exponent}");
         let factor = (1u64 << exponent) as f32;
         let (dtype, shape) = (self.dtype(), self.shape().to_vec());
-        let halves: &[usize] = match dtype {
-            _ if exponent == 0 => return Ok(self),
-            DType::F16 | DType::Q4_0 | DType::Q5_0 | DType::Q8_0 => &[0],
-            DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[0, 2],
-            DType::Q6_K => &[208],
-            _ => {
-                let scale = move |_, values: &mut [f32]| values.iter_mut().for_each(|value| *value *= factor);
-                return Ok(self.derive(dtype, &shape, move |tensor| {
-                    tensor.rewrite(dtype, Rounding::default(), &scale)
-                }));
-            }
-        };
+        if exponent == 0 {
+            return Ok(self);
+        }
         Ok(self.derive(dtype, &shape, move |tensor| {
-            let mut bytes = tensor.bytes()?.to_vec();
-            for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
-                for &at in halves {
-                    let stored = f16::from_le_bytes([block[at], block[at + 1]]);
-                    let scaled = f16::from_f32(stored.to_f32() * factor);
-                    ensure!(scaled.is_finite(), Invalid, "{stored} times {factor} does not fit in {dtype}");
-                    block[at..at + 2].copy_from_slice(&scaled.to_le_bytes());
-                }
+            if Descriptor::of(dtype).blocks.is_none() {
+                let scale = |_, values: &mut [f32]| values.iter_mut().for_each(|value| *value *= factor);
+                return tensor.rewrite(dtype, Rounding::default(), &scale);
             }
+            let mut bytes = tensor.bytes()?.to_vec();
+            let fits = blocks::multiply(dtype, &mut bytes, factor);
+            ensure!(fits, Invalid, "a scale times {factor} does not fit in {dtype}");
             Ok(bytes)
         }))
     }

@@ -68,7 +68,7 @@ pub(crate) struct Slabs {
 
 impl Slabs {
     pub fn upload(&mut self, device: &Device, weights: Weights<'_>) -> Result<Matrix> {
-        let Weights { dtype, rows, columns, bytes } = weights;
+        let Weights { dtype, rows, columns, bytes, .. } = weights;
         let row_bytes = dtype.bytes_for(columns).expect("rows are whole blocks");
         assert_eq!(bytes.len(), rows * row_bytes);
         if columns > MOST_COLUMNS {
@@ -121,7 +121,7 @@ impl Slabs {
     }
 
     /// Some `stored` rows of `weights` as whole bands.
-    fn repack(&mut self, Weights { dtype, rows, columns, bytes }: Weights<'_>, stored: &[u8]) -> &[u8] {
+    fn repack(&mut self, Weights { dtype, rows, columns, bytes, .. }: Weights<'_>, stored: &[u8]) -> &[u8] {
         let (stored_band, band_quads) =
             (bytes.len() / rows * BAND, Layout::of(dtype).band_bytes(columns) / QUAD);
         let bands = stored.len().div_ceil(stored_band);

@@ -52,6 +52,10 @@ pub enum Stage {
     Paused,
     /// The model is on disk, and its weights are being quantized to the type that `file` names.
     Quantizing,
+    /// The model is writing the text to calibrate that type on. The counts are tokens.
+    Writing,
+    /// Its weights are being rounded to suit the text. The counts are layers.
+    Calibrating,
 }
 
 /// Makes sure that the cache has `remote`'s blob.

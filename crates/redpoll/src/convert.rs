@@ -2,15 +2,20 @@
 
 use std::{ops::ControlFlow, path::Path};
 
-use redpoll_formats::{Checkpoint, Metadata, Progress, ggmf, gguf};
+use redpoll_formats::{Checkpoint, ErrorKind, Metadata, Progress, check_writable, ggmf, gguf};
 
-use crate::{DType, Error, LoadOptions, Result, hub, language::Clues, network::Network, random_model};
+use crate::{
+    DType, Error, LoadOptions, Result, hub, language::Clues, loading::prepare, network::Network, random_model,
+};
 
 /// What [`convert`] wrote.
-#[derive(Debug)]
+#[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Converted {
     /// Why a GGUF file has no vocabulary, if it has none.
     pub no_tokenizer: Option<Error>,
+    /// Which matrices could not be calibrated, and why. They were rounded plainly.
+    pub warnings: Vec<String>,
 }
 
 /// Writes the model `name`, as `options` would load it, to `output`: GGUF if that ends in `.gguf`,
@@ -21,7 +26,7 @@ pub fn convert(
     name: &Path,
     output: &Path,
     options: &LoadOptions,
-    progress: impl FnMut(Progress) -> ControlFlow<()>,
+    mut progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Converted> {
     let extension = output.extension().and_then(|extension| extension.to_str()).map(str::to_ascii_lowercase);
     let is_gguf = match extension.as_deref() {
@@ -35,46 +40,59 @@ pub fn convert(
             )));
         }
     };
-    if !is_gguf && options.quant == Some(DType::BF16) {
-        return Err(Error::invalid("ggmf has no type BF16: choose F16 or F32"));
+    match options.quant.filter(|_| !is_gguf) {
+        Some(DType::BF16) => return Err(Error::invalid("ggmf has no type BF16: choose F16 or F32")),
+        Some(dtype) if dtype.is_rotated() => {
+            return Err(Error::invalid(format!("ggmf has no type {dtype}: end the name in .gguf")));
+        }
+        _ => {}
     }
     if let Some(name) = name.to_str().and_then(|name| name.strip_prefix("random:")) {
         let mut checkpoint = random_model::checkpoint(name, options.quant)?;
-        options.apply(&mut checkpoint)?;
+        prepare(&mut checkpoint, options, None)?;
         if is_gguf {
             gguf::write(&checkpoint, &Metadata::new(), output, progress)?;
         } else {
             ggmf::write(&checkpoint, output, progress)?;
         }
-        return Ok(Converted { no_tokenizer: None });
+        return Ok(Converted::default());
     }
     let input = hub::resolve(name, options)?;
     let mut checkpoint = Checkpoint::open(&input)?;
     if is_input(output, &input, &checkpoint) {
         return Err(Error::invalid(format!("{}: the output is the input", output.display())));
     }
-    options.apply(&mut checkpoint)?;
+    let calibration = prepare(&mut checkpoint, options, Some(hub::fetch_20b))?;
     Network::check(&checkpoint).map_err(|error| error.in_file(&input))?;
 
-    if !is_gguf {
-        ggmf::write(&checkpoint, output, progress)?;
-        return Ok(Converted { no_tokenizer: None });
-    }
+    let mut converted = Converted::default();
+    let mut extra = Metadata::new();
     let is_forced = options.tokenizer.is_some();
-    let inherited = checkpoint.metadata.get("tokenizer.ggml.tokens").filter(|_| !is_forced);
-    let text = if inherited.is_some() {
-        Ok(Metadata::new())
-    } else {
+    if is_gguf && (is_forced || !checkpoint.metadata.contains_key("tokenizer.ggml.tokens")) {
         let clues = Clues::take(&mut checkpoint, options, Some(hub::fetch_20b));
-        clues.find().and_then(|language| language.gguf_metadata())
+        match clues.find().and_then(|language| language.gguf_metadata()) {
+            Ok(text) => extra = text,
+            Err(error) if is_forced => return Err(error),
+            Err(error) => converted.no_tokenizer = Some(error),
+        }
+    }
+    let write = |progress: &mut dyn FnMut(Progress) -> ControlFlow<()>| match is_gguf {
+        true => gguf::write(&checkpoint, &extra, output, progress),
+        false => ggmf::write(&checkpoint, output, progress),
     };
-    let (extra, no_tokenizer) = match text {
-        Ok(extra) => (extra, None),
-        Err(error) if is_forced => return Err(error),
-        Err(error) => (Metadata::new(), Some(error)),
-    };
-    gguf::write(&checkpoint, &extra, output, progress)?;
-    Ok(Converted { no_tokenizer })
+    if let Some(calibration) = calibration {
+        // Calibrating takes minutes, so a model that the format cannot hold, or a folder that takes no
+        // file, should fail first. A writer has checked the model by its first report.
+        if let Err(error) = write(&mut |_| ControlFlow::Break(()))
+            && error.kind() != ErrorKind::Cancelled
+        {
+            return Err(error.into());
+        }
+        check_writable(output)?;
+        converted.warnings = calibration.run()?.warnings();
+    }
+    write(&mut progress)?;
+    Ok(converted)
 }
 
 /// Whether `output` is the file `input`, or the one model file that the folder `input` stands for.

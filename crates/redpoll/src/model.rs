@@ -7,7 +7,7 @@ use std::{
 };
 
 use redpoll_cpu::{Cpu, Isa};
-use redpoll_formats::Checkpoint;
+use redpoll_formats::{Checkpoint, balance::is_balance};
 
 use crate::{
     DType, LoadOptions, ModelKind, Result, Tokenizer,
@@ -18,7 +18,6 @@ use crate::{
     network::Network,
     offload::{self, Device},
     options::{chosen_isa, thread_count},
-    store::quantized,
 };
 
 /// A language model. Clones share the weights, and any number of threads may use them at once.
@@ -73,42 +72,13 @@ pub struct ModelInfo {
 }
 
 impl Model {
-    /// Loads a file, a folder, or `OWNER/REPO[@REVISION][/FILE]` from the Hugging Face hub.
-    ///
-    /// Downloads go to the standard hub cache, and a cached model needs no network. `HF_ENDPOINT`,
-    /// `HF_HOME`, `HF_TOKEN` and `HF_HUB_OFFLINE` apply.
-    pub fn load(name: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        Self::read(&hub::resolve(name.as_ref(), options)?, options, Some(hub::fetch_20b))
-    }
-
-    /// Loads a model file or folder, and never uses the network. The format is detected from the content.
-    pub fn open(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        Self::read(path.as_ref(), options, None)
-    }
-
-    fn read(path: &Path, options: &LoadOptions, fetch_20b: Option<Fetch>) -> Result<Self> {
-        let checkpoint = Checkpoint::open(path)?;
-        Self::build(checkpoint, Some(path), options, fetch_20b).map_err(|error| error.in_file(path))
-    }
-
-    /// Loads a checkpoint that was opened from `path`.
-    pub(crate) fn from_checkpoint(
-        checkpoint: Checkpoint,
-        path: &Path,
-        options: &LoadOptions,
-    ) -> Result<Self> {
-        Self::build(checkpoint, None, options, None).map_err(|error| error.in_file(path))
-    }
-
-    /// `file` is given if the checkpoint is that file or folder, unchanged.
-    fn build(
+    /// Loads a checkpoint whose tensors are final. Of `options`, only those that change none count.
+    pub(crate) fn build(
         mut checkpoint: Checkpoint,
-        file: Option<&Path>,
         options: &LoadOptions,
         fetch_20b: Option<Fetch>,
     ) -> Result<Self, LoadError> {
         let (isa, threads) = (chosen_isa().map_err(LoadError::Other)?, thread_count(options.threads));
-        quantized::apply(options, file, &mut checkpoint).map_err(LoadError::Other)?;
         let gpu = match options.wanted_gpu_layers() {
             0 => None,
             count => {
@@ -177,11 +147,7 @@ impl Model {
 
     /// The memory that its weights take.
     pub(crate) fn memory(&self) -> u64 {
-        self.info()
-            .weight_bytes
-            .iter()
-            .map(|&(dtype, bytes)| dtype.widened_bytes(bytes).unwrap_or(bytes))
-            .sum()
+        self.info().weight_bytes.iter().map(|&(dtype, bytes)| dtype.loaded_bytes(bytes)).sum()
     }
 
     /// Fails if it has a GPU that was lost, and so can never run again.
@@ -212,7 +178,9 @@ impl ModelInfo {
     fn of(checkpoint: &Checkpoint, network: &Network, isa: Isa) -> Self {
         let blueprint = &network.blueprint;
         let mut weight_bytes = Vec::<(DType, u64)>::new();
-        for tensor in checkpoint.tensors.values() {
+        let weights =
+            checkpoint.tensors.iter().filter(|(name, _)| !is_balance(name)).map(|(_, tensor)| tensor);
+        for tensor in weights.clone() {
             match weight_bytes.iter_mut().find(|(dtype, _)| *dtype == tensor.dtype()) {
                 Some((_, bytes)) => *bytes += tensor.byte_len() as u64,
                 None => weight_bytes.push((tensor.dtype(), tensor.byte_len() as u64)),
@@ -228,7 +196,7 @@ impl ModelInfo {
             heads: checkpoint.architecture.heads(),
             context: blueprint.context,
             flat_state_len: network.flat_state_len(),
-            parameters: checkpoint.tensors.values().map(|tensor| tensor.count() as u64).sum(),
+            parameters: weights.map(|tensor| tensor.count() as u64).sum(),
             weight_bytes,
             kernels: isa.name(),
             gpu: None,

@@ -10,7 +10,7 @@ use std::{
 use redpoll_cpu::Isa;
 use redpoll_formats::Checkpoint;
 
-use crate::{DType, DownloadProgress, Error, Result, RoleNames, lock, offload, quantizing::quantize_tensors};
+use crate::{DType, DownloadProgress, DownloadStage, Error, Result, RoleNames, lock, offload};
 
 /// More threads than this are never started: past it they only take memory.
 const MAX_THREADS: usize = 1024;
@@ -20,6 +20,8 @@ const MAX_THREADS: usize = 1024;
 #[must_use]
 pub struct LoadOptions {
     pub(crate) quant: Option<DType>,
+    /// `None` if only the types that need it are calibrated.
+    pub(crate) calibration: Option<CalibrationText>,
     pub(crate) threads: usize,
     pub(crate) exact_cache: bool,
     /// `None` if it was never set.
@@ -35,6 +37,13 @@ pub struct LoadOptions {
     pub(crate) context: Option<usize>,
     pub(crate) on_download: Option<DownloadCallback>,
     before_reading: Option<SizeCheck>,
+}
+
+/// What a model is calibrated on.
+#[derive(Clone, Debug)]
+pub(crate) enum CalibrationText {
+    ItsOwn,
+    Given(Arc<str>),
 }
 
 /// Is told the weights' bytes once, and is then dropped, since a model keeps a copy of its options.
@@ -60,9 +69,21 @@ impl fmt::Debug for DownloadCallback {
 
 impl LoadOptions {
     /// Converts the large matrices to `dtype` while loading, one at a time. The output head keeps
-    /// at least 6 bits, and a matrix that is already no larger stays as it is.
+    /// more bits, and a matrix that is already no larger stays as it is. R4 and R5 are always
+    /// [calibrated](Self::calibrate).
     pub fn quant(self, dtype: impl Into<Option<DType>>) -> Self {
         Self { quant: dtype.into(), ..self }
+    }
+
+    /// Has [`quant`](Self::quant) round each matrix to suit the inputs that it gets on a text which the
+    /// model writes itself. That takes minutes, so it is best done once, with [`convert`](crate::convert).
+    pub fn calibrate(self) -> Self {
+        Self { calibration: Some(CalibrationText::ItsOwn), ..self }
+    }
+
+    /// As [`calibrate`](Self::calibrate), but on up to 32,768 tokens from all parts of `text`.
+    pub fn calibrate_on(self, text: &str) -> Self {
+        Self { calibration: Some(CalibrationText::Given(text.trim().into())), ..self }
     }
 
     /// Merges a LoRA file into the weights, before any quantizing. Call it again for several.
@@ -100,7 +121,7 @@ impl LoadOptions {
         Self { context: (tokens > 0).then_some(tokens), ..self }
     }
 
-    /// Calls `report` as files are downloaded.
+    /// Calls `report` as files are downloaded, and as weights are quantized.
     pub fn on_download(self, report: impl Fn(DownloadProgress<'_>) + Send + Sync + 'static) -> Self {
         Self { on_download: Some(DownloadCallback(Arc::new(report))), ..self }
     }
@@ -156,24 +177,20 @@ impl LoadOptions {
         Self { exact_cache, ..self }
     }
 
-    /// Makes the changes to the tensors that the options ask for.
-    pub(crate) fn apply(&self, checkpoint: &mut Checkpoint) -> Result<()> {
-        for (path, alpha) in &self.loras {
-            checkpoint.merge_lora(path, *alpha)?;
+    /// Says how far the work of quantizing has come.
+    pub(crate) fn report(&self, stage: DownloadStage, done: u64, total: u64) {
+        if let (Some(callback), Some(quant)) = (&self.on_download, self.quant) {
+            callback.0(DownloadProgress::new(&quant.to_string(), stage, done, total));
         }
-        if let Some(path) = &self.tuned_state {
-            checkpoint.load_state(path)?;
-        }
-        if let Some(dtype) = self.quant {
-            quantize_tensors(&mut checkpoint.tensors, dtype)?;
-        }
+    }
+
+    /// Fails if `checkpoint` would take more memory than was allowed.
+    pub(crate) fn check_size(&self, checkpoint: &Checkpoint) -> Result<()> {
         let Some(check) = self.before_reading.as_ref().and_then(|check| lock(&check.0).take()) else {
             return Ok(());
         };
-        let sizes = checkpoint.tensors.values().map(|tensor| {
-            let stored = tensor.byte_len() as u64;
-            tensor.dtype().widened_bytes(stored).unwrap_or(stored)
-        });
+        let sizes =
+            checkpoint.tensors.values().map(|tensor| tensor.dtype().loaded_bytes(tensor.byte_len() as u64));
         check(sizes.sum())
     }
 }

@@ -3,10 +3,14 @@
 
 use redpoll_core::quantize::{Rounding, quantize};
 use redpoll_formats::{
-    Architecture, Checkpoint, Format, RwkvConfig, RwkvVersion, Tensor, Tensors, check_config,
+    Architecture, Checkpoint, Format, RwkvConfig, RwkvVersion, Tensor, Tensors, balance, check_config,
 };
 
-use crate::{DType, Error, Result, quantizing::quantize_tensors, sampler::Random};
+use crate::{
+    DType, Error, Result,
+    quantizing::{needs_calibration, quantize_tensors},
+    sampler::Random,
+};
 
 const VOCAB: usize = 65_536;
 const HEAD_SIZE: usize = 64;
@@ -23,7 +27,13 @@ const RWKV_SIZES: [(&str, usize, usize, [usize; 4]); 5] = [
 ];
 
 /// Names, and the part of each model's `config.json` that decides its speed.
-const DECODERS: [(&str, &str); 4] = [
+const DECODERS: [(&str, &str); 5] = [
+    (
+        "smollm2-1.7b",
+        r#"{"model_type": "llama", "vocab_size": 49152, "hidden_size": 2048, "intermediate_size": 8192,
+            "num_hidden_layers": 24, "num_attention_heads": 32, "num_key_value_heads": 32,
+            "max_position_embeddings": 8192, "rope_theta": 130000, "tie_word_embeddings": true}"#,
+    ),
     (
         "qwen3-0.6b",
         r#"{"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072,
@@ -51,13 +61,16 @@ const DECODERS: [(&str, &str); 4] = [
     ),
 ];
 
-/// The model called `name` in any letter case, in the types that `quant` would give its F16 file.
+/// The model called `name` in any letter case, in the types that `quant` would give its F16 file. An RWKV's
+/// name may end in `-sparse`.
 pub(crate) fn checkpoint(name: &str, quant: Option<DType>) -> Result<Checkpoint> {
+    let lower_case = name.to_ascii_lowercase();
+    let dense_name = lower_case.strip_suffix("-sparse").unwrap_or(&lower_case);
     let mut checkpoint = if let Some(&(_, layers, width, ranks)) =
-        RWKV_SIZES.iter().find(|size| size.0.eq_ignore_ascii_case(name))
+        RWKV_SIZES.iter().find(|size| size.0 == dense_name)
     {
         rwkv(layers, width, ranks)
-    } else if let Some((_, config)) = DECODERS.iter().find(|decoder| decoder.0.eq_ignore_ascii_case(name)) {
+    } else if let Some((_, config)) = DECODERS.iter().find(|decoder| decoder.0 == lower_case) {
         decoder(config)?
     } else {
         let names =
@@ -67,11 +80,47 @@ pub(crate) fn checkpoint(name: &str, quant: Option<DType>) -> Result<Checkpoint>
     if let Some(dtype) = quant {
         // This only chooses the types. Rounding one period of each matrix is much quicker than all of it.
         quantize_tensors(&mut checkpoint.tensors, dtype)?;
-        for tensor in checkpoint.tensors.values_mut().filter(|tensor| tensor.dtype().is_quantized()) {
-            *tensor = matrix(tensor.dtype(), tensor.shape()[0], tensor.shape()[1]);
+        let mut balances = Tensors::new();
+        for (name, tensor) in
+            checkpoint.tensors.iter_mut().filter(|(_, tensor)| tensor.dtype().is_quantized())
+        {
+            *tensor = matrix(tensor.dtype(), tensor.shape()[0], tensor.columns());
+            if needs_calibration(dtype) && tensor.dtype().is_rotated() {
+                balances.insert(balance::name(name), uniform(&[tensor.columns()], 1.0, 1.0));
+            }
         }
+        checkpoint.tensors.extend(balances);
+    }
+    if dense_name != lower_case {
+        make_sparse(&mut checkpoint.tensors)?;
     }
     Ok(checkpoint)
+}
+
+/// Makes about 87% of RWKV's feed-forward activations zero, as is reported of the released models.
+///
+/// Their input gets a mean, and every weight of the key is lowered, which shifts all its outputs down.
+fn make_sparse(tensors: &mut Tensors) -> Result<()> {
+    const INPUT_MEAN: f32 = 0.1;
+    const SHIFT: f32 = 1.12;
+    let key = &tensors["blocks.0.ffn.key.weight"];
+    let width = key.columns();
+    let largest = (3.0 / width as f32).sqrt();
+    let mean = -SHIFT / (INPUT_MEAN * width as f32);
+    // No row repeats, or the CPU could learn where the zeros are.
+    let lowered =
+        uniform(key.shape(), mean - largest, mean + largest).converted(key.dtype(), Rounding::default())?;
+    let lowered = Tensor::from_bytes(key.dtype(), key.shape(), lowered.bytes()?.to_vec())?;
+    for (name, tensor) in tensors {
+        if name.ends_with("ffn.key.weight") {
+            *tensor = lowered.clone();
+        } else if name.ends_with("ln2.bias") {
+            *tensor = uniform(&[width], INPUT_MEAN, INPUT_MEAN);
+        } else if name.ends_with("ln2.weight") {
+            *tensor = uniform(&[width], 1.0, 1.0);
+        }
+    }
+    Ok(())
 }
 
 /// Its embedding is also its head, as in all of [`DECODERS`].
@@ -141,10 +190,17 @@ fn uniform(shape: &[usize], low: f32, high: f32) -> Tensor {
 fn matrix(dtype: DType, rows: usize, columns: usize) -> Tensor {
     Tensor::computed(dtype, &[rows, columns], move || {
         let bytes_for = |count| dtype.bytes_for(count).expect("both are whole blocks");
-        let (largest, mut period) = ((3.0 / columns as f32).sqrt(), vec![0; bytes_for(PERIOD)]);
-        quantize(dtype, Rounding::Extremes, &values(PERIOD, -largest, largest), &mut period);
-        let mut bytes = period.repeat((rows * columns).div_ceil(PERIOD));
-        bytes.truncate(bytes_for(rows * columns));
+        let largest = (3.0 / columns as f32).sqrt();
+        // A rotated type is rounded a row at a time.
+        let (piece, pieces) = if dtype.is_rotated() { (columns, PERIOD / 256) } else { (PERIOD, 1) };
+        let mut period = vec![0; pieces * bytes_for(piece)];
+        for (values, bytes) in
+            values(pieces * piece, -largest, largest).chunks(piece).zip(period.chunks_mut(bytes_for(piece)))
+        {
+            quantize(dtype, Rounding::Extremes, values, bytes);
+        }
+        let mut bytes = period.repeat((rows * columns).div_ceil(pieces * piece));
+        bytes.truncate(rows * bytes_for(columns));
         Ok(bytes)
     })
 }

@@ -35,6 +35,23 @@ fn a_converted_file_gives_the_logits_of_quantizing_on_load() {
 }
 
 #[test]
+fn a_calibration_text_gives_the_same_file_however_it_was_saved() {
+    let (scratch, input) = (TempDir::new().unwrap(), LlamaSpec::default().build().folder());
+    let clean = format!("{TEXT}\n").repeat(8);
+    let files = [clean.clone(), format!("\u{feff}{}\r\n\r\n", clean.replace('\n', "\r\n"))].map(|text| {
+        let (path, output) = (scratch.path().join("text.txt"), scratch.path().join("out.gguf"));
+        fs::write(&path, text).unwrap();
+        convert(&input, &output, &["--quant", "r4", "--calibrate", path.to_str().unwrap()]).text("");
+        fs::read(output).unwrap()
+    });
+    assert!(files[0] == files[1]);
+    let output = scratch.path().join("other.gguf");
+    convert(&input, &output, &["--quant", "Q4_0", "--calibrate", "absent.txt"]).fails("", &["absent.txt"]);
+    convert(&input, &output, &["--quant", "Q4_0", "--calibrate", "-"]).fails("Hi", &["2 tokens", "256"]);
+    assert!(!output.exists());
+}
+
+#[test]
 fn a_round_trip_is_the_same_model_to_an_independent_reader() {
     let (scratch, reference) = (TempDir::new().unwrap(), RwkvSpec::new(Version::V6).build());
     let (gguf, back) = (scratch.path().join("a.gguf"), scratch.path().join("b.bin"));

@@ -9,9 +9,12 @@ use super::{
     Scales::{Half, Nested, NestedHalves, Single},
     Table,
 };
-use crate::blocks::{
-    Blocks,
-    fields::{Book, Fields, Reader, Stored, Writer, bits},
+use crate::{
+    blocks::{
+        Blocks,
+        fields::{Book, Fields, Reader, Stored, Writer, bits},
+    },
+    rotated::{GROUP, Rotated},
 };
 
 macro_rules! weight_types {
@@ -52,12 +55,19 @@ macro_rules! quantized {
                 fields(&mut Writer { run, bytes: &mut bytes[..$bytes] }, part % $scales.block_runs());
             },
         };
-        Descriptor { block_len: coding.block_len(), block_bytes: $bytes, file_type: $file_type, blocks: Some(blocks) }
+        let block_len = coding.block_len();
+        Descriptor { block_len, block_bytes: $bytes, file_type: $file_type, blocks: Some(blocks), rotated: None }
     }};
 }
 
 const fn float(bytes: usize, file_type: u32) -> Descriptor {
-    Descriptor { block_len: 1, block_bytes: bytes, file_type: Some(file_type), blocks: None }
+    Descriptor { block_len: 1, block_bytes: bytes, file_type: Some(file_type), blocks: None, rotated: None }
+}
+
+const fn rotated(bits: usize) -> Descriptor {
+    let rotated = Rotated { bits };
+    let block_bytes = rotated.group_bytes();
+    Descriptor { block_len: GROUP, block_bytes, file_type: None, blocks: None, rotated: Some(rotated) }
 }
 
 // A new type goes last, because programs may rely on the order of the variants.
@@ -293,10 +303,20 @@ weight_types! {
             block.sub_scale(0, Stored::HalfOfOdd, [bits(word, 12, 3)]);
         }
     };
+
+    /// Rotated 4-bit codes with a scale per 1,024 values and an integer factor per 64. It is always calibrated.
+    R4 = rotated(4);
+    /// The same with 5-bit codes.
+    R5 = rotated(5);
+    /// Rotated 8-bit codes with a scale per 1,024 values.
+    R8 = rotated(8);
 }
 
 impl DType {
-    /// The types that a user can ask for by name, and quantize to.
+    /// Redpoll's own types, which a user can ask for too. No other program reads them.
+    pub const ROTATED: &[Self] = &[Self::R4, Self::R5, Self::R8];
+
+    /// The types that a user can ask for by name and quantize to, and that other programs read.
     pub const NAMED: &[Self] = &[
         Self::F32,
         Self::F16,

@@ -2,6 +2,7 @@
 
 mod peers;
 mod properties;
+mod rotated;
 
 use redpoll_core::DType;
 use redpoll_core::blocks::dequantize;

@@ -72,7 +72,10 @@ fn every_type_and_code_book_reads_as_in_the_gguf_python_package() {
         (DType::IQ1_M, 0x3fce1c1b),
         (DType::IQ1_S, 0xfd5970bf),
     ];
-    for &dtype in ALL_TYPES.iter().filter(|&&dtype| dtype.is_quantized() && dtype != DType::Q8_F32) {
+    for &dtype in ALL_TYPES
+        .iter()
+        .filter(|&&dtype| dtype.is_quantized() && !dtype.is_rotated() && dtype != DType::Q8_F32)
+    {
         let mut values = vec![0.0; 1024 * 256];
         dequantize(dtype, &noise(dtype.bytes_for(values.len()).unwrap()), &mut values);
         // A random scale may not be finite, and a NaN's bits differ between CPUs.

@@ -40,7 +40,7 @@ proptest! {
 
     #[test]
     fn the_fields_of_a_type_cover_each_bit_once(bytes in prop::collection::vec(any::<u8>(), 256)) {
-        for &dtype in ALL_TYPES.iter().filter(|dtype| dtype.is_quantized()) {
+        for &dtype in ALL_TYPES.iter().filter(|dtype| dtype.is_quantized() && !dtype.is_rotated()) {
             let (blocks, block) = (Blocks::of(dtype), &bytes[..dtype.block_bytes()]);
             let mut written = vec![0; block.len()];
             for part in 0..dtype.block_len() / RUN {
@@ -52,7 +52,7 @@ proptest! {
 
     #[test]
     fn doubling_a_block_is_exact_or_refused(bytes in prop::collection::vec(any::<u8>(), 256)) {
-        for &dtype in ALL_TYPES.iter().filter(|dtype| dtype.is_quantized()) {
+        for &dtype in ALL_TYPES.iter().filter(|dtype| dtype.is_quantized() && !dtype.is_rotated()) {
             let mut block = bytes[..dtype.block_bytes()].to_vec();
             let [mut before, mut after] = [(); 2].map(|()| vec![0.0; dtype.block_len()]);
             dequantize(dtype, &block, &mut before);

@@ -2,7 +2,7 @@
 
 use std::{arch::asm, arch::x86_64::*, mem::transmute};
 
-use super::{Floats, LANES, Simd, Tiles, field_mask};
+use super::{Floats, LANES, Simd, Tiles, butterfly_signs, field_mask};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -160,6 +160,41 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn xor(self, a: I32x16, b: I32x16) -> I32x16 {
+        I32x16(each!(i => _mm256_xor_si256(a.0[i], b.0[i])))
+    }
+
+    #[inline(always)]
+    fn load_short_pairs(self, values: &[i8; LANES]) -> I32x16 {
+        let eights = each!(i => _mm_loadl_epi64(values.as_ptr().add(8 * i).cast()));
+        I32x16(each!(i => _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(eights[i], eights[i]))))
+    }
+
+    #[inline(always)]
+    fn mul_add_shorts(self, a: I32x16, b: I32x16, c: I32x16) -> I32x16 {
+        I32x16(each!(i => _mm256_add_epi16(_mm256_mullo_epi16(a.0[i], b.0[i]), c.0[i])))
+    }
+
+    #[inline(always)]
+    fn interleave(self, [a, b, c, d]: [I32x16; 4]) -> [I32x16; 4] {
+        let low = each!(i => [_mm256_unpacklo_epi8(a.0[i], b.0[i]), _mm256_unpacklo_epi8(c.0[i], d.0[i])]);
+        let high = each!(i => [_mm256_unpackhi_epi8(a.0[i], b.0[i]), _mm256_unpackhi_epi8(c.0[i], d.0[i])]);
+        [
+            I32x16(each!(i => _mm256_unpacklo_epi16(low[i][0], low[i][1]))),
+            I32x16(each!(i => _mm256_unpackhi_epi16(low[i][0], low[i][1]))),
+            I32x16(each!(i => _mm256_unpacklo_epi16(high[i][0], high[i][1]))),
+            I32x16(each!(i => _mm256_unpackhi_epi16(high[i][0], high[i][1]))),
+        ]
+    }
+
+    #[inline(always)]
+    fn nonzero_bits(self, bytes: &[u8; 32]) -> u32 {
+        let zeros =
+            avx2!(_mm256_cmpeq_epi8(_mm256_loadu_si256(bytes.as_ptr().cast()), _mm256_setzero_si256()));
+        !avx2!(_mm256_movemask_epi8(zeros)) as u32
+    }
+
+    #[inline(always)]
     fn look_up(self, table: &[i8; 16], indices: I32x16) -> I32x16 {
         let table = avx2!(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())));
         I32x16(each!(i => _mm256_shuffle_epi8(table, indices.0[i])))
@@ -180,6 +215,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             return series;
         }
         I32x16(each!(i => _mm256_madd_epi16(series.0[i], _mm256_set1_epi16(1))))
+    }
+
+    #[inline(always)]
+    fn dot_close_times(self, series: I32x16, factors: I32x16) -> I32x16 {
+        I32x16(each!(i => if VNNI {
+            _mm256_mullo_epi32(series.0[i], _mm256_srai_epi32::<16>(factors.0[i]))
+        } else {
+            _mm256_madd_epi16(series.0[i], factors.0[i])
+        }))
     }
 
     #[inline(always)]
@@ -245,6 +289,17 @@ impl Floats for F32x16 {
     #[inline(always)]
     fn low_bits_to_exponent(self) -> Self {
         Self(each!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0[i])))))
+    }
+
+    #[inline(always)]
+    fn hadamard(self) -> Self {
+        let signs = const { [butterfly_signs::<8>(1), butterfly_signs(2), butterfly_signs(4)] };
+        let x = self.0;
+        let x = each!(i => _mm256_fmadd_ps(x[i], _mm256_loadu_ps(signs[0].as_ptr()), _mm256_permute_ps::<0xb1>(x[i])));
+        let x = each!(i => _mm256_fmadd_ps(x[i], _mm256_loadu_ps(signs[1].as_ptr()), _mm256_permute_ps::<0x4e>(x[i])));
+        let partners = each!(i => _mm256_permute2f128_ps::<1>(x[i], x[i]));
+        let [low, high] = each!(i => _mm256_fmadd_ps(x[i], _mm256_loadu_ps(signs[2].as_ptr()), partners[i]));
+        Self(avx2!([_mm256_add_ps(low, high), _mm256_sub_ps(low, high)]))
     }
 
     #[inline(always)]

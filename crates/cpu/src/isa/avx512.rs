@@ -2,7 +2,7 @@
 
 use std::{arch::asm, arch::x86_64::*, mem::transmute};
 
-use super::{Floats, LANES, Simd, Tiles, avx2::reduce_eight, field_mask};
+use super::{Floats, LANES, Simd, Tiles, avx2::reduce_eight, butterfly_signs, field_mask};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx512<const VNNI: bool>(());
@@ -164,6 +164,39 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn xor(self, a: I32x16, b: I32x16) -> I32x16 {
+        I32x16(avx512!(_mm512_xor_si512(a.0, b.0)))
+    }
+
+    #[inline(always)]
+    fn load_short_pairs(self, values: &[i8; LANES]) -> I32x16 {
+        let wide = avx512!(_mm512_cvtepi8_epi32(_mm_loadu_si128(values.as_ptr().cast())));
+        I32x16(avx512!(_mm512_mask_blend_epi16(0xaaaa_aaaa, wide, _mm512_slli_epi32::<16>(wide))))
+    }
+
+    #[inline(always)]
+    fn mul_add_shorts(self, a: I32x16, b: I32x16, c: I32x16) -> I32x16 {
+        I32x16(avx512!(_mm512_add_epi16(_mm512_mullo_epi16(a.0, b.0), c.0)))
+    }
+
+    #[inline(always)]
+    fn interleave(self, [a, b, c, d]: [I32x16; 4]) -> [I32x16; 4] {
+        let low = avx512!([_mm512_unpacklo_epi8(a.0, b.0), _mm512_unpacklo_epi8(c.0, d.0)]);
+        let high = avx512!([_mm512_unpackhi_epi8(a.0, b.0), _mm512_unpackhi_epi8(c.0, d.0)]);
+        avx512!([
+            I32x16(_mm512_unpacklo_epi16(low[0], low[1])),
+            I32x16(_mm512_unpackhi_epi16(low[0], low[1])),
+            I32x16(_mm512_unpacklo_epi16(high[0], high[1])),
+            I32x16(_mm512_unpackhi_epi16(high[0], high[1])),
+        ])
+    }
+
+    #[inline(always)]
+    fn nonzero_bits(self, bytes: &[u8; 32]) -> u32 {
+        avx512!(_mm256_cmpneq_epi8_mask(_mm256_loadu_si256(bytes.as_ptr().cast()), _mm256_setzero_si256()))
+    }
+
+    #[inline(always)]
     fn look_up(self, table: &[i8; 16], indices: I32x16) -> I32x16 {
         let table = avx512!(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())));
         I32x16(avx512!(_mm512_shuffle_epi8(table, indices.0)))
@@ -184,6 +217,15 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             return series;
         }
         I32x16(avx512!(_mm512_madd_epi16(series.0, _mm512_set1_epi16(1))))
+    }
+
+    #[inline(always)]
+    fn dot_close_times(self, series: I32x16, factors: I32x16) -> I32x16 {
+        I32x16(avx512!(if VNNI {
+            _mm512_mullo_epi32(series.0, _mm512_srai_epi32::<16>(factors.0))
+        } else {
+            _mm512_madd_epi16(series.0, factors.0)
+        }))
     }
 
     #[inline(always)]
@@ -245,6 +287,22 @@ impl Floats for F32x16 {
     #[inline(always)]
     fn low_bits_to_exponent(self) -> Self {
         Self(each!(i => _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0[i])))))
+    }
+
+    #[inline(always)]
+    fn hadamard(self) -> Self {
+        let [mut x] = self.0;
+        macro_rules! butterflies {
+            ($distance:literal, $partners:expr) => {
+                let signs = const { butterfly_signs::<LANES>($distance) };
+                x = avx512!(_mm512_fmadd_ps(x, _mm512_loadu_ps(signs.as_ptr()), $partners));
+            };
+        }
+        butterflies!(1, _mm512_permute_ps::<0xb1>(x));
+        butterflies!(2, _mm512_permute_ps::<0x4e>(x));
+        butterflies!(4, _mm512_shuffle_f32x4::<0xb1>(x, x));
+        butterflies!(8, _mm512_shuffle_f32x4::<0x4e>(x, x));
+        Self([x])
     }
 
     #[inline(always)]

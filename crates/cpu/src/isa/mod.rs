@@ -21,6 +21,8 @@ macro_rules! operators {
     )*};
 }
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+pub(crate) mod amx;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -48,6 +50,8 @@ pub(crate) enum Level {
     Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(avx512::Avx512<true>),
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    Amx(amx::Detected),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon<false>),
     #[cfg(target_arch = "aarch64")]
@@ -77,7 +81,7 @@ macro_rules! dispatch {
 /// [`dispatch!`] for a body that calls [`Simd::dot`] or [`Simd::dot_signed`], or prepares their inputs.
 macro_rules! dispatch_dot {
     ($isa:expr, |$simd:ident| $body:expr) => {
-        dispatch!(@levels $isa, $simd, $body, Portable all(),
+        dispatch!(@levels $isa.without_tiles(), $simd, $body, Portable all(),
             Avx2 target_arch = "x86_64", Avx2Vnni target_arch = "x86_64",
             Avx512 target_arch = "x86_64", Avx512Vnni target_arch = "x86_64",
             Neon target_arch = "aarch64", NeonDot target_arch = "aarch64")
@@ -97,6 +101,8 @@ impl Isa {
             avx512::Avx512::detect().map(Level::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Level::Avx512Vnni),
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            amx::Detected::detect().map(Level::Amx),
             #[cfg(target_arch = "aarch64")]
             neon::Neon::detect().map(Level::Neon),
             #[cfg(target_arch = "aarch64")]
@@ -120,13 +126,29 @@ impl Isa {
         fn name_of<S: Simd>(_: S) -> &'static str {
             S::NAME
         }
-        dispatch_dot!(self, |simd| name_of(simd))
+        if self == self.without_tiles() { dispatch_dot!(self, |simd| name_of(simd)) } else { "avx512-amx" }
+    }
+
+    /// Its tiles, if it has them and the system lets them be used.
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    pub(crate) fn amx(self) -> Option<amx::Amx> {
+        if let Level::Amx(detected) = self.0 { detected.permitted() } else { None }
+    }
+
+    /// The same set less any tiles.
+    #[inline(always)]
+    pub(crate) fn without_tiles(self) -> Self {
+        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+        if let Level::Amx(amx::Detected(vectors)) = self.0 {
+            return Self(Level::Avx512Vnni(vectors));
+        }
+        self
     }
 
     /// The same set less its dot instruction.
     #[inline(always)]
     pub(crate) fn without_dot(self) -> Self {
-        Self(match self.0 {
+        Self(match self.without_tiles().0 {
             #[cfg(target_arch = "x86_64")]
             Level::Avx2Vnni(simd) => Level::Avx2(simd.without_dot()),
             #[cfg(target_arch = "x86_64")]
@@ -193,18 +215,34 @@ pub(crate) trait Simd: Copy {
     fn bit_field(self, bytes: Self::Ints, from: u32, len: u32, to: u32) -> Self::Ints;
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Puts each value in both 16-bit halves of its lane.
+    fn load_short_pairs(self, values: &[i8; LANES]) -> Self::Ints;
+    /// `a · b + c` in 16-bit halves of lanes, which wrap.
+    fn mul_add_shorts(self, a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
+    /// In each 16 bytes, byte `j` of quad `q` of result `r` is byte `4r + q` of `lines[j]`. Three of these
+    /// change nothing.
+    fn interleave(self, lines: [Self::Ints; 4]) -> [Self::Ints; 4];
+    /// Bit `i` is set if byte `i` is not zero.
+    #[inline(always)]
+    fn nonzero_bits(self, bytes: &[u8; 32]) -> u32 {
+        (0..32).fold(0, |bits, i| bits | (u32::from(bytes[i] != 0) << i))
+    }
     /// Replaces each byte of `indices`, which is below 16, by that entry of `table`.
     fn look_up(self, table: &[i8; 16], indices: Self::Ints) -> Self::Ints;
 
     /// Adds to each lane the dot product of its four `codes` (0 to 63) and four signed `inputs`. With
     /// [`Simd::SHORT_SUMS`], a lane of `series` is two 16-bit sums that wrap: the low one takes the first
-    /// two products, and the high one the last two.
+    /// two products, and the high one the last two. Without that, `codes` may also be
+    /// any signed weights plus [`Simd::SIGNED_OFFSET`].
     fn dot(self, series: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
     /// Each lane's whole sum, after a series of [`Simd::dot`].
     #[inline(always)]
     fn dot_close(self, series: Self::Ints) -> Self::Ints {
         series
     }
+    /// [`Simd::dot_close`], times `factors` from [`Simd::load_short_pairs`].
+    fn dot_close_times(self, series: Self::Ints, factors: Self::Ints) -> Self::Ints;
     /// Adds to each lane the dot product of its four signed `weights`, each plus
     /// [`Simd::SIGNED_OFFSET`], and four `inputs` (−127 to 127).
     fn dot_signed(self, sums: Self::Ints, weights: Self::Ints, inputs: Self::Ints) -> Self::Ints;
@@ -251,6 +289,8 @@ pub(crate) trait Floats:
     fn min(self, other: Self) -> Self;
     /// Shifts each lane's bits left by 23, so that its low bits become a float's exponent.
     fn low_bits_to_exponent(self) -> Self;
+    /// Replaces each pair of lanes 1 apart by their sum and difference, then those 2, 4 and 8 apart.
+    fn hadamard(self) -> Self;
     /// Adds lanes 8 apart, then 4, 2 and 1 apart.
     fn sum(self) -> f32;
     fn largest(self) -> f32;
@@ -269,6 +309,20 @@ pub(crate) trait Floats:
 #[inline(always)]
 const fn field_mask(len: u32, to: u32) -> u8 {
     ((1 << len) - 1) << to
+}
+
+/// For [`Floats::hadamard`]: −1 in the later lane of each pair that are `distance` apart, and otherwise 1.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+const fn butterfly_signs<const N: usize>(distance: usize) -> [f32; N] {
+    let mut signs = [1.0; N];
+    let mut lane = 0;
+    while lane < N {
+        if lane & distance != 0 {
+            signs[lane] = -1.0;
+        }
+        lane += 1;
+    }
+    signs
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

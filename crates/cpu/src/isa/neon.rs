@@ -2,7 +2,7 @@
 
 use std::{arch::aarch64::*, arch::asm, mem::transmute};
 
-use super::{Floats, LANES, Simd, Tiles, field_mask};
+use super::{Floats, LANES, Simd, Tiles, butterfly_signs, field_mask};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Neon<const DOT: bool>(());
@@ -164,6 +164,37 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
+    fn xor(self, a: I32x16, b: I32x16) -> I32x16 {
+        I32x16(each!(i => veorq_s32(a.0[i], b.0[i])))
+    }
+
+    #[inline(always)]
+    fn load_short_pairs(self, values: &[i8; LANES]) -> I32x16 {
+        let eights = each!(i => vmovl_s8(vld1_s8(values.as_ptr().add(i / 2 * 8))));
+        let pairs = each!(i => if i & 1 == 0 { vzip1q_s16(eights[i], eights[i]) } else { vzip2q_s16(eights[i], eights[i]) });
+        I32x16(each!(i => vreinterpretq_s32_s16(pairs[i])))
+    }
+
+    #[inline(always)]
+    fn mul_add_shorts(self, a: I32x16, b: I32x16, c: I32x16) -> I32x16 {
+        let shorts = each!(i => [a, b, c].map(|vector| vreinterpretq_s16_s32(vector.0[i])));
+        I32x16(each!(i => vreinterpretq_s32_s16(vmlaq_s16(shorts[i][2], shorts[i][0], shorts[i][1]))))
+    }
+
+    #[inline(always)]
+    fn interleave(self, lines: [I32x16; 4]) -> [I32x16; 4] {
+        let bytes = each!(i => lines.map(|line| vreinterpretq_u8_s32(line.0[i])));
+        let low = each!(i => [0, 2].map(|j| vreinterpretq_u16_u8(vzip1q_u8(bytes[i][j], bytes[i][j + 1]))));
+        let high = each!(i => [0, 2].map(|j| vreinterpretq_u16_u8(vzip2q_u8(bytes[i][j], bytes[i][j + 1]))));
+        [
+            I32x16(each!(i => vreinterpretq_s32_u16(vzip1q_u16(low[i][0], low[i][1])))),
+            I32x16(each!(i => vreinterpretq_s32_u16(vzip2q_u16(low[i][0], low[i][1])))),
+            I32x16(each!(i => vreinterpretq_s32_u16(vzip1q_u16(high[i][0], high[i][1])))),
+            I32x16(each!(i => vreinterpretq_s32_u16(vzip2q_u16(high[i][0], high[i][1])))),
+        ]
+    }
+
+    #[inline(always)]
     fn look_up(self, table: &[i8; 16], indices: I32x16) -> I32x16 {
         let table = neon!(vld1q_s8(table.as_ptr()));
         I32x16(each!(i => vreinterpretq_s32_s8(vqtbl1q_s8(table, vreinterpretq_u8_s32(indices.0[i])))))
@@ -172,6 +203,11 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     #[inline(always)]
     fn dot(self, series: I32x16, codes: I32x16, inputs: I32x16) -> I32x16 {
         self.dot_signed(series, codes, inputs)
+    }
+
+    #[inline(always)]
+    fn dot_close_times(self, series: I32x16, factors: I32x16) -> I32x16 {
+        I32x16(each!(i => vmulq_s32(series.0[i], vshrq_n_s32::<16>(factors.0[i]))))
     }
 
     #[inline(always)]
@@ -223,6 +259,17 @@ impl Floats for F32x16 {
     #[inline(always)]
     fn low_bits_to_exponent(self) -> Self {
         Self(each!(i => vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0[i])))))
+    }
+
+    #[inline(always)]
+    fn hadamard(self) -> Self {
+        let signs = const { [butterfly_signs::<4>(1), butterfly_signs(2)] };
+        let x = self.0;
+        let x = each!(i => vfmaq_f32(vrev64q_f32(x[i]), x[i], vld1q_f32(signs[0].as_ptr())));
+        let [a, b, c, d] =
+            each!(i => vfmaq_f32(vextq_f32::<2>(x[i], x[i]), x[i], vld1q_f32(signs[1].as_ptr())));
+        let [a, b, c, d] = neon!([vaddq_f32(a, b), vsubq_f32(a, b), vaddq_f32(c, d), vsubq_f32(c, d)]);
+        Self(neon!([vaddq_f32(a, c), vaddq_f32(b, d), vsubq_f32(a, c), vsubq_f32(b, d)]))
     }
 
     #[inline(always)]

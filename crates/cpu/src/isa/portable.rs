@@ -111,6 +111,31 @@ impl Simd for Portable {
         each!(i => a[i] | b[i])
     }
 
+    #[inline(always)]
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        each!(i => a[i] ^ b[i])
+    }
+
+    #[inline]
+    fn load_short_pairs(self, values: &[i8; LANES]) -> Self::Ints {
+        bytemuck::cast(values.map(|value| [i16::from(value); 2]))
+    }
+
+    #[inline]
+    fn mul_add_shorts(self, a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+        let [a, b, c]: [[i16; 2 * LANES]; 3] = bytemuck::cast([a, b, c]);
+        bytemuck::cast::<[i16; 2 * LANES], _>(std::array::from_fn(|i| {
+            a[i].wrapping_mul(b[i]).wrapping_add(c[i])
+        }))
+    }
+
+    #[inline(never)]
+    fn interleave(self, lines: [Self::Ints; 4]) -> [Self::Ints; 4] {
+        let lines = lines.map(|line| self.to_bytes(line));
+        let quad = |at: usize| i32::from_ne_bytes([lines[0][at], lines[1][at], lines[2][at], lines[3][at]]);
+        std::array::from_fn(|result| each!(i => quad(i / 4 * 16 + 4 * result + i % 4)))
+    }
+
     #[inline(never)]
     fn look_up(self, table: &[i8; 16], indices: Self::Ints) -> Self::Ints {
         bytemuck::cast(self.to_bytes(indices).map(|index| table[usize::from(index & 15)]))
@@ -119,6 +144,11 @@ impl Simd for Portable {
     #[inline(always)]
     fn dot(self, series: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints {
         self.dot_signed(series, codes, inputs)
+    }
+
+    #[inline(always)]
+    fn dot_close_times(self, series: Self::Ints, factors: Self::Ints) -> Self::Ints {
+        each!(i => series[i].wrapping_mul(factors[i] >> 16))
     }
 
     /// Works on the even and the odd bytes as 16-bit lanes, which every vector unit multiplies.
@@ -188,6 +218,14 @@ impl Floats for F32x16 {
     #[inline(always)]
     fn low_bits_to_exponent(self) -> Self {
         Self(each!(i => f32::from_bits(self.0[i].to_bits() << 23)))
+    }
+
+    fn hadamard(self) -> Self {
+        let mut x = self.0;
+        for distance in [1, 2, 4, 8] {
+            x = each!(i => if i & distance == 0 { x[i] + x[i ^ distance] } else { x[i ^ distance] - x[i] });
+        }
+        Self(x)
     }
 
     #[inline(always)]

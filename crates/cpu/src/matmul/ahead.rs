@@ -33,6 +33,12 @@ impl Upcoming {
         Self { start: start.cast(), apart: stride * Line::BYTES, advance: Line::BYTES }
     }
 
+    /// The same streams, each from `lines` later on.
+    #[inline(always)]
+    pub(super) fn further(self, lines: usize) -> Self {
+        Self { start: self.start.wrapping_add(lines * Line::BYTES), ..self }
+    }
+
     /// How far `start` moves while `bytes` are fetched.
     #[inline(always)]
     fn progress(&self, bytes: usize) -> usize {

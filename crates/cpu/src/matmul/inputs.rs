@@ -7,11 +7,13 @@ use bytemuck::cast_slice_mut;
 use redpoll_core::{
     backend::{Input, MAX_GROUP},
     blocks::RUN,
+    rotated::CHUNK,
 };
 
 use super::{
-    float,
+    Matrix, float,
     layout::{KERNELS, Layout},
+    rotated,
     rounding::{self, InputRun, Rounding},
 };
 use crate::{
@@ -31,9 +33,9 @@ pub(super) struct DistinctInputs<'a> {
 }
 
 impl<'a> DistinctInputs<'a> {
-    /// `input`, in the form that a matrix of `layout` needs.
-    pub fn find_or_add(&mut self, input: Input<'a, Cpu>, layout: Layout) -> Prepared<'a> {
-        let wanted = Prepared::new(input, layout, self.lines());
+    /// `input`, in the form that `matrix` needs.
+    pub fn find_or_add(&mut self, input: Input<'a, Cpu>, matrix: &'a Matrix) -> Prepared<'a> {
+        let wanted = Prepared::new(input, Form::of(matrix), self.lines());
         if let Some(found) = self.iter().find(|known| known.serves(&wanted)) {
             return *found;
         }
@@ -72,12 +74,55 @@ impl<'a> DistinctInputs<'a> {
     }
 }
 
+/// What a matrix needs its inputs to be.
+#[derive(Clone, Copy, PartialEq)]
+enum Form<'a> {
+    Floats,
+    Rounded(Rounding),
+    Rotated { bits: usize, balance: Option<&'a [f32]> },
+}
+
+impl<'a> Form<'a> {
+    fn of(matrix: &'a Matrix) -> Self {
+        match matrix.layout {
+            Layout::F32 | Layout::F16 | Layout::BF16 => Self::Floats,
+            Layout::Codes(kernel) => Self::Rounded(Rounding::of(KERNELS[kernel])),
+            Layout::Rotated(rotated) => {
+                Self::Rotated { bits: rotated.bits, balance: matrix.balance.as_deref() }
+            }
+        }
+    }
+}
+
+/// Whether both are known to have the same values.
+pub(crate) fn is_same_input(one: Input<'_, Cpu>, other: Input<'_, Cpu>) -> bool {
+    match (one, other) {
+        (Input::Plain(a), Input::Plain(b)) => ptr::eq(a, b),
+        (Input::Mix { x: a, share: b, offset: None }, Input::Mix { x, share, offset: None }) => {
+            ptr::eq(a, x) && ptr::eq(b, share)
+        }
+        _ => false,
+    }
+}
+
+/// The rows that `input` stands for.
+pub(crate) fn input_values(isa: Isa, input: Input<'_, Cpu>) -> Buffer {
+    let Prepared { rows, columns, .. } = Prepared::new(input, Form::Floats, 0);
+    let mut buffer = Buffer::default();
+    dispatch!(isa, |s| for (row, values) in buffer.reshape(rows, columns).chunks_mut(columns).enumerate() {
+        let source = Source::of(input, row);
+        for at in (0..columns).step_by(LANES) {
+            source.load(s, at).store_at(values, at);
+        }
+    });
+    buffer
+}
+
 /// An input in the form that one kind of matrix needs.
 #[derive(Clone, Copy)]
 pub(super) struct Prepared<'a> {
     input: Input<'a, Cpu>,
-    /// `None` if it stays in floats.
-    rounding: Option<Rounding>,
+    form: Form<'a>,
     /// Its first line in the job's memory.
     start: usize,
     pub rows: usize,
@@ -85,7 +130,7 @@ pub(super) struct Prepared<'a> {
 }
 
 impl<'a> Prepared<'a> {
-    fn new(input: Input<'a, Cpu>, layout: Layout, start: usize) -> Self {
+    fn new(input: Input<'a, Cpu>, form: Form<'a>, start: usize) -> Self {
         let (first, others) = match input {
             Input::Plain(x) => (x, [None, None]),
             Input::Product(x, y) => (x, [Some(y), None]),
@@ -94,28 +139,21 @@ impl<'a> Prepared<'a> {
         let rows = first.rows();
         let columns = first.width();
         assert!(others.into_iter().flatten().all(|other| (other.rows(), other.width()) == (rows, columns)));
-        let rounding = match layout {
-            Layout::Codes(kernel) => Some(Rounding::of(KERNELS[kernel])),
-            _ => None,
-        };
-        Self { input, rounding, start, rows, columns }
+        Self { input, form, start, rows, columns }
     }
 
     /// Whether `other` would hold the same bytes.
     fn serves(&self, other: &Self) -> bool {
-        let same_input = match (self.input, other.input) {
-            (Input::Plain(a), Input::Plain(b)) => ptr::eq(a, b),
-            (Input::Mix { x: a, share: b, offset: None }, Input::Mix { x, share, offset: None }) => {
-                ptr::eq(a, x) && ptr::eq(b, share)
-            }
-            _ => false,
-        };
-        same_input && self.rounding == other.rounding
+        is_same_input(self.input, other.input) && self.form == other.form
     }
 
     #[inline(always)]
     pub fn chunk_columns(&self) -> usize {
-        if self.rounding.is_some() { rounding::CHUNK_RUNS * RUN } else { float::CHUNK }
+        match self.form {
+            Form::Floats => float::CHUNK,
+            Form::Rounded(_) => rounding::CHUNK_RUNS * RUN,
+            Form::Rotated { .. } => CHUNK,
+        }
     }
 
     #[inline(always)]
@@ -126,8 +164,11 @@ impl<'a> Prepared<'a> {
     /// The lines of the job's memory that hold one chunk of some rows.
     #[inline(always)]
     pub fn lines(&self, chunk: usize, rows: Range<usize>) -> Range<usize> {
-        let part =
-            if self.rounding.is_some() { size_of::<rounding::Inputs>() } else { size_of::<float::Inputs>() };
+        let part = match self.form {
+            Form::Floats => size_of::<float::Inputs>(),
+            Form::Rounded(_) => size_of::<rounding::Inputs>(),
+            Form::Rotated { .. } => size_of::<rotated::Inputs>(),
+        };
         let line = |row| self.start + (chunk * self.rows + row) * (part / Line::BYTES);
         line(rows.start)..line(rows.end)
     }
@@ -149,15 +190,28 @@ impl<'a> Prepared<'a> {
             // SAFETY: the caller has this row's parts alone.
             let part = unsafe { memory.part(self.lines(chunk, row..row + 1)) };
             let columns = start..self.columns.min(start + self.chunk_columns());
-            if let Some(rounding) = self.rounding {
-                for (run, at) in cast_slice_mut(part).iter_mut().zip(columns.step_by(RUN)) {
-                    *run = InputRun::new(s, [source.load(s, at), source.load(s, at + LANES)], rounding);
+            match self.form {
+                Form::Floats => {
+                    for (lanes, at) in
+                        cast_slice_mut::<_, [f32; LANES]>(part).iter_mut().zip(columns.step_by(LANES))
+                    {
+                        *lanes = source.load(s, at).to_array();
+                    }
                 }
-            } else {
-                for (lanes, at) in
-                    cast_slice_mut::<_, [f32; LANES]>(part).iter_mut().zip(columns.step_by(LANES))
-                {
-                    *lanes = source.load(s, at).to_array();
+                Form::Rounded(rounding) => {
+                    for (run, at) in cast_slice_mut(part).iter_mut().zip(columns.step_by(RUN)) {
+                        *run = InputRun::new(s, [source.load(s, at), source.load(s, at + LANES)], rounding);
+                    }
+                }
+                Form::Rotated { bits, balance } => {
+                    let mut lines = [Line::ZERO; CHUNK / LANES];
+                    let values: &mut [[f32; LANES]] = cast_slice_mut(&mut lines[..columns.len() / LANES]);
+                    for (lanes, at) in values.iter_mut().zip(columns.step_by(LANES)) {
+                        let factors =
+                            if let Some(balance) = balance { s.load_at(balance, at) } else { s.splat(1.0) };
+                        *lanes = (source.load(s, at) * factors).to_array();
+                    }
+                    cast_slice_mut::<_, rotated::Inputs>(part)[0].set(s, values, bits);
                 }
             }
         }

@@ -102,7 +102,7 @@ fn run_by_run<S: Simd, const K: usize>(s: S, panels: &Panels<'_>, table: &Table,
     let tokens = panels.input.rows;
     let all_inputs: &[Inputs] = cast_slice(panels.all_inputs());
     let mut pace = Pace::new(panels.upcoming(panels.lead()));
-    for index in 0..panels.input.columns / RUN {
+    for index in 0..panels.columns() / RUN {
         let chunk_inputs = &all_inputs[index / CHUNK_RUNS * tokens..][..tokens];
         let at = index % CHUNK_RUNS;
         for stream in 0..count {

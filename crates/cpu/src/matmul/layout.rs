@@ -5,7 +5,7 @@
 //! changes no value, and adds at most 4% to the size unless the type is
 //! [widened](DType::widened_bytes).
 
-use redpoll_core::{Coding, DType, Descriptor, Levels, Scales, blocks::RUN};
+use redpoll_core::{Coding, DType, Descriptor, Levels, Scales, blocks::RUN, rotated::Rotated};
 
 use crate::isa::LANES;
 
@@ -14,7 +14,8 @@ pub(crate) const PANEL: usize = 2 * LANES;
 /// Quads in a run. A *quad* is four consecutive columns of one row: a lane of a dot instruction.
 pub(crate) const QUADS: usize = RUN / 4;
 
-/// A float panel is its columns in order, each as 32 values. For quantized ones see [`Codes`].
+/// A float panel is its columns in order, each as 32 values. For quantized ones see [`Codes`]
+/// and `rotated/layout.rs`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Layout {
     F32,
@@ -22,6 +23,7 @@ pub(crate) enum Layout {
     BF16,
     /// An index into [`KERNELS`].
     Codes(usize),
+    Rotated(Rotated),
 }
 
 /// A quantized panel is a sequence of blocks, each covering one or eight runs of 32 columns:
@@ -118,6 +120,7 @@ impl Layout {
             DType::F32 => Some(Self::F32),
             DType::F16 => Some(Self::F16),
             DType::BF16 => Some(Self::BF16),
+            _ if dtype.is_rotated() => Rotated::of(dtype).map(Self::Rotated),
             _ => {
                 let wanted = Codes::of(Descriptor::of(dtype).blocks?.coding);
                 KERNELS.iter().position(|&codes| codes == wanted).map(Self::Codes)
@@ -132,6 +135,7 @@ impl Layout {
             Self::F32 => 2 * columns,
             Self::F16 | Self::BF16 => columns,
             Self::Codes(kernel) => KERNELS[kernel].lines(columns / RUN),
+            Self::Rotated(rotated) => super::rotated::panel_lines(rotated.bits, columns),
         }
     }
 }
@@ -146,6 +150,12 @@ pub(crate) struct Field {
 }
 
 impl Codes {
+    /// The simplest with codes of `bits`. All that have as many bits put their codes in the same places.
+    #[inline(always)]
+    pub const fn plain(bits: usize) -> Self {
+        Self { bits, meaning: Meaning::Centred, scales: Scales::Half }
+    }
+
     fn of(coding: Coding) -> Self {
         let meaning = match coding.levels {
             Levels::Centred => Meaning::Centred,

@@ -1,6 +1,10 @@
 //! Packs a file's matrix into panels, and reads it back out.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use redpoll_core::{
@@ -10,56 +14,93 @@ use redpoll_core::{
 };
 
 use super::{
+    ahead::STREAMS,
     layout::{KERNELS, Layout, PANEL, with_kernel},
-    packed,
+    packed, rotated, sparse,
 };
 use crate::{
-    Pool,
+    Isa, Pool,
     memory::{Arena, Line, Piece, Shared},
 };
+
+/// The fewest places that a crossed matrix has for each thread. Fewer would leave their work uneven.
+const CROSSED_PLACES: usize = 2;
 
 /// Weights in the order that the kernels read them. Clones share them.
 #[derive(Clone)]
 pub struct Matrix {
+    pub(crate) name: Arc<str>,
     dtype: DType,
     pub(super) layout: Layout,
+    /// Whether the panels of its four streams are [crossed](sparse).
+    pub(super) is_crossed: bool,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
+    pub(super) balance: Option<Arc<[f32]>>,
     lines: Arc<Piece>,
 }
 
 impl Matrix {
     pub(crate) fn pack(
         weights: Weights<'_>,
+        isa: Isa,
         arena: &mut Arena,
         pool: &mut Pool,
     ) -> Result<Self, BackendError> {
-        let Weights { dtype, rows, columns, bytes } = weights;
+        let Weights { dtype, rows, columns, bytes, name, balance, sparse_inputs } = weights;
         let layout = Layout::of(dtype)
             .ok_or_else(|| BackendError::new(format!("the CPU has no kernel for {dtype}")))?;
         let row_bytes = dtype.bytes_for(columns).expect("rows are whole blocks");
         assert!(rows > 0 && columns > 0 && bytes.len() == rows * row_bytes);
+        assert!(balance.is_none_or(|balance| dtype.is_rotated() && balance.len() == columns));
         let panels = rows.div_ceil(PANEL);
         let panel_lines = layout.panel_lines(columns);
         let mut lines = arena.take(panels * panel_lines)?;
         let shared = Shared::new(&mut lines);
+        let failure = OnceLock::new();
         pool.run(panels, |panel| {
             // SAFETY: each task has its own panel.
             let target = unsafe { shared.part(panel * panel_lines..(panel + 1) * panel_lines) };
             let source = &bytes[panel * PANEL * row_bytes..rows.min((panel + 1) * PANEL) * row_bytes];
-            pack_panel(dtype, layout, source, row_bytes, target);
+            if let Err(error) = pack_panel(dtype, layout, source, columns, target) {
+                failure.get_or_init(|| error);
+            }
         });
-        Ok(Self { dtype, layout, rows, columns, lines: Arc::new(lines) })
+        if let Some(error) = failure.into_inner() {
+            return Err(BackendError::new(format!("tensor \"{name}\" is damaged: {error}")));
+        }
+        let is_crossed = sparse_inputs
+            && matches!(layout, Layout::Codes(kernel) if KERNELS[kernel].can_be_crossed())
+            && panels / STREAMS >= CROSSED_PLACES * pool.threads();
+        if is_crossed {
+            interleave_streams(isa, layout, &mut lines, panel_lines, 2, pool);
+        }
+        let balance = balance.map(Arc::from);
+        Ok(Self {
+            name: name.into(),
+            dtype,
+            layout,
+            is_crossed,
+            rows,
+            columns,
+            balance,
+            lines: Arc::new(lines),
+        })
     }
 
     /// Writes the bytes that it was packed from over `bytes`, which must be as many zeros.
     pub fn unpack(&self, bytes: &mut [u8], pool: &mut Pool) {
         let row_bytes = self.dtype.bytes_for(self.columns).expect("rows are whole blocks");
         assert_eq!(bytes.len(), self.rows * row_bytes);
+        let panel_lines = self.layout.panel_lines(self.columns);
+        let mut lines = Cow::Borrowed(self.lines());
+        if self.is_crossed {
+            interleave_streams(Isa::best(), self.layout, lines.to_mut(), panel_lines, 1, pool);
+        }
         let shared = Shared::new(bytes);
         pool.run(self.panels(), |index| {
             let rows = self.panel_rows(index);
-            let panel = self.panel(index);
+            let panel = &lines[index * panel_lines..][..panel_lines];
             // SAFETY: each task has its own panel's rows.
             let target = unsafe { shared.part(rows.start * row_bytes..rows.end * row_bytes) };
             for (lane, row) in target.chunks_exact_mut(row_bytes).enumerate() {
@@ -72,6 +113,7 @@ impl Matrix {
                             blocks.write(&packed::unpack(KERNELS[kernel], panel, run, lane), row, run);
                         }
                     }
+                    Layout::Rotated(rotated) => rotated::unpack_row(rotated, panel, self.columns, lane, row),
                 }
             }
         });
@@ -113,7 +155,7 @@ impl Matrix {
 
     /// Expands one row. An embedding is looked up this way, so a tied head needs no second copy.
     pub(crate) fn read_row(&self, row: usize, values: &mut [f32]) {
-        assert!(row < self.rows && values.len() == self.columns);
+        assert!(row < self.rows && values.len() == self.columns && !self.is_crossed);
         let panel = self.panel(row / PANEL);
         let lane = row % PANEL;
         let halves = || cast_slice::<_, [u16; PANEL]>(panel).iter().map(|column| column[lane]);
@@ -137,19 +179,55 @@ impl Matrix {
                     *values = packed::unpack(KERNELS[kernel], panel, run, lane).values(coding);
                 }
             }
+            Layout::Rotated(rotated) => {
+                rotated::read_row(rotated, panel, lane, values);
+                let balance = self.balance.as_deref().unwrap_or_default();
+                values.iter_mut().zip(balance).for_each(|(value, factor)| *value *= factor);
+            }
         }
     }
 }
 
 /// Packs up to 32 rows into a zeroed panel. Rows that are missing stay zero.
-fn pack_panel(dtype: DType, layout: Layout, rows: &[u8], row_bytes: usize, panel: &mut [Line]) {
+fn pack_panel(
+    dtype: DType,
+    layout: Layout,
+    rows: &[u8],
+    columns: usize,
+    panel: &mut [Line],
+) -> Result<(), BackendError> {
+    let row_bytes = dtype.bytes_for(columns).expect("rows are whole blocks");
     match layout {
         Layout::F32 => transpose(rows, row_bytes, cast_slice_mut(panel), f32::from_le_bytes),
         Layout::F16 | Layout::BF16 => transpose(rows, row_bytes, cast_slice_mut(panel), u16::from_le_bytes),
         Layout::Codes(kernel) => {
             with_kernel!(kernel, K => packed::pack::<K>(&Blocks::of(dtype), rows, row_bytes, panel));
         }
+        Layout::Rotated(rotated) => rotated::pack(rotated, rows, row_bytes, columns, panel)?,
     }
+    Ok(())
+}
+
+/// [`sparse::interleave_panels`] at each place of the four streams of a matrix.
+fn interleave_streams(
+    isa: Isa,
+    layout: Layout,
+    lines: &mut [Line],
+    panel_lines: usize,
+    times: usize,
+    pool: &mut Pool,
+) {
+    let Layout::Codes(kernel) = layout else { unreachable!("only codes are crossed") };
+    let stream_panels = lines.len() / panel_lines / STREAMS;
+    let shared = Shared::new(lines);
+    pool.run(stream_panels, |place| {
+        let panels = std::array::from_fn(|stream| {
+            let start = (stream * stream_panels + place) * panel_lines;
+            // SAFETY: each task has its own panel of each stream.
+            unsafe { shared.part(start..start + panel_lines) }
+        });
+        sparse::interleave_panels(isa, KERNELS[kernel], panels, times);
+    });
 }
 
 fn transpose<T, const N: usize>(

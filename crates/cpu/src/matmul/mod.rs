@@ -11,8 +11,10 @@ mod layout;
 mod matrix;
 mod packed;
 mod panels;
+mod rotated;
 mod rounding;
 mod run;
+mod sparse;
 mod tile;
 
 use std::ops::Range;
@@ -21,13 +23,19 @@ use bytemuck::cast_slice_mut;
 use redpoll_core::backend::{Activation, Linear, MAX_GROUP};
 
 pub use self::matrix::Matrix;
-pub(crate) use self::{ahead::Upcoming, layout::PANEL, tile::Sums};
 use self::{
+    ahead::STREAMS,
     inputs::{DistinctInputs, Prepared},
     layout::{Layout, with_kernel},
     panels::{Panels, Places},
     rounding::CHUNK_RUNS,
     run::MOST_UNPACKED_LINES,
+};
+pub(crate) use self::{
+    ahead::Upcoming,
+    inputs::{input_values, is_same_input},
+    layout::PANEL,
+    tile::Sums,
 };
 use crate::{
     Buffer, Cpu, Isa,
@@ -46,8 +54,9 @@ const TASK_LINES: usize = 256;
 /// Rows of the output that are fetched early. They lie too far apart for the CPU to foresee.
 const ROWS_AHEAD: usize = 12;
 
-const SUMS_LINES: usize = TASK_TOKENS * size_of::<Sums>() / Line::BYTES;
-const SCRATCH_LINES: usize = SUMS_LINES + CHUNK_RUNS * MOST_UNPACKED_LINES;
+const SUMS_LINES: usize = STREAMS * TASK_TOKENS * size_of::<Sums>() / Line::BYTES;
+const SCRATCH_LINES: usize = SUMS_LINES + sparse::SCRATCH_LINES + CHUNK_RUNS * MOST_UNPACKED_LINES;
+const _: () = assert!(SUMS_LINES + rotated::SCRATCH_LINES <= SCRATCH_LINES);
 
 /// A [`Linear`] whose output the tasks share.
 struct Projection<'a> {
@@ -78,7 +87,7 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
     let mut projections: [Option<Projection<'_>>; MAX_GROUP] = Default::default();
     let mut tasks = 0;
     for (linear, slot) in group.iter_mut().zip(&mut projections) {
-        let input = inputs.find_or_add(linear.input, linear.matrix.layout);
+        let input = inputs.find_or_add(linear.input, linear.matrix);
         tasks = slot.insert(Projection::new(linear, input, tasks, cpu.running_threads)).tasks.end;
     }
     let rows = inputs.rows();
@@ -200,6 +209,10 @@ fn multiply(isa: Isa, matrix: &Matrix, panels: &Panels<'_>, sums: &mut [Sums], s
         Layout::F32 => dispatch!(isa, |s| float::multiply_panels::<_, float::F32>(s, panels, sums)),
         Layout::F16 => dispatch!(isa, |s| float::multiply_panels::<_, float::F16>(s, panels, sums)),
         Layout::BF16 => dispatch!(isa, |s| float::multiply_panels::<_, float::BF16>(s, panels, sums)),
+        Layout::Rotated(rotated) => rotated::multiply(isa, rotated.bits, panels, sums, scratch),
+        Layout::Codes(kernel) if matrix.is_crossed && panels.count == STREAMS => dispatch_dot!(isa, |s| {
+            with_kernel!(kernel, K => sparse::multiply::<_, K>(s, panels, matrix.table(), sums, scratch))
+        }),
         Layout::Codes(kernel) => dispatch_dot!(isa, |s| {
             with_kernel!(kernel, K => int::multiply::<_, K>(s, panels, matrix.table(), sums, scratch))
         }),

@@ -5,12 +5,12 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::f16;
 use redpoll_core::{
     Scales, Table,
-    blocks::{self, Blocks, Scale},
+    blocks::{self, Blocks, RUN, Scale},
 };
 
 use super::{
     layout::{Codes, Field, KERNELS, PANEL, QUADS, SmallFactors},
-    run::{Arithmetic, Run},
+    run::{Arithmetic, Run, for_each_quad},
 };
 use crate::{
     isa::{LANES, Simd},
@@ -24,6 +24,15 @@ impl Field {
     #[inline(always)]
     fn mask(self) -> u32 {
         EACH_BYTE * ((1 << self.len) - 1)
+    }
+
+    /// Fills it in `lines` with the bits of each lane's quad of `codes`, from bit `from` up.
+    #[inline(always)]
+    fn put(self, layout: Codes, codes: &[u32; LANES], from: u32, lines: &mut [[u32; LANES]]) {
+        let line = &mut lines[self.line];
+        for lane in 0..LANES {
+            line[lane] |= ((flip_bytes(layout, codes[lane]) >> from) & self.mask()) << self.shift;
+        }
     }
 }
 
@@ -43,23 +52,36 @@ pub(super) fn pack<const K: usize>(blocks: &Blocks, rows: &[u8], row_bytes: usiz
         for (lane, row) in (0..PANEL).zip(rows.chunks_exact(row_bytes)) {
             let run = blocks.read(row, index);
             for (quad, codes) in quads.iter_mut().zip(run.codes.as_chunks().0) {
-                quad[lane] = flip_bytes(layout, u32::from_ne_bytes(*codes));
+                quad[lane] = u32::from_ne_bytes(*codes);
             }
             pack_factors(layout, &run, block, index, lane);
         }
-        let lines = &mut block[layout.first_code_line(index)..][..layout.code_lines()];
-        let lines: &mut [[u32; LANES]] = cast_slice_mut(lines);
-        for (quad, rows) in quads.iter().enumerate() {
-            for (half, codes) in rows.as_chunks::<LANES>().0.iter().enumerate() {
-                let [low, high] = layout.fields(quad, half);
-                for (from, field) in [(0, low), (low.len, high)] {
-                    for lane in 0..LANES {
-                        lines[field.line][lane] |= ((codes[lane] >> from) & field.mask()) << field.shift;
-                    }
-                }
-            }
-        }
+        pack_codes(layout, &quads, &mut block[layout.first_code_line(index)..]);
     }
+}
+
+/// Puts each row's `quads` of unsigned codes into a run's zeroed `lines` of codes.
+#[inline(always)]
+pub(super) fn pack_codes(layout: Codes, quads: &[[u32; PANEL]; QUADS], lines: &mut [Line]) {
+    let lines: &mut [[u32; LANES]] = cast_slice_mut(&mut lines[..layout.code_lines()]);
+    for_each_quad!(quad => {
+        for (half, codes) in quads[quad].as_chunks::<LANES>().0.iter().enumerate() {
+            let [low, high] = layout.fields(quad, half);
+            low.put(layout, codes, 0, lines);
+            high.put(layout, codes, low.len, lines);
+        }
+    });
+}
+
+/// The inverse of [`pack_codes`], for the row in `lane`.
+pub(super) fn unpack_codes(layout: Codes, lines: &[Line], lane: usize) -> [u8; RUN] {
+    let lines: &[[u32; LANES]] = cast_slice(lines);
+    let read = |field: Field| (lines[field.line][lane % LANES] >> field.shift) & field.mask();
+    let quads: [u32; QUADS] = std::array::from_fn(|quad| {
+        let [low, high] = layout.fields(quad, lane / LANES);
+        flip_bytes(layout, read(low) | (read(high) << low.len))
+    });
+    cast(quads)
 }
 
 #[inline(always)]
@@ -87,14 +109,7 @@ fn pack_factors(layout: Codes, run: &blocks::Run, block: &mut [Line], index: usi
 pub(super) fn unpack(layout: Codes, panel: &[Line], index: usize, lane: usize) -> blocks::Run {
     let block = &panel[layout.lines(index)..];
     let mut run = blocks::Run::ZERO;
-
-    let lines: &[[u32; LANES]] = cast_slice(&block[layout.first_code_line(index)..]);
-    let read = |field: Field| (lines[field.line][lane % LANES] >> field.shift) & field.mask();
-    for (quad, codes) in run.codes.as_chunks_mut().0.iter_mut().enumerate() {
-        let [low, high] = layout.fields(quad, lane / LANES);
-        *codes = flip_bytes(layout, read(low) | (read(high) << low.len)).to_ne_bytes();
-    }
-
+    run.codes = unpack_codes(layout, &block[layout.first_code_line(index)..], lane);
     run.scale = match layout.scales {
         Scales::Single => Scale::Single(cast_slice(block)[lane]),
         _ => Scale::Half(f16::from_bits(cast_slice(block)[lane])),
@@ -117,6 +132,21 @@ pub(super) fn unpack(layout: Codes, panel: &[Line], index: usize, lane: usize) -
         SmallFactors::TwoRuns => run.sub_scales = [small[index % 2]; 2],
     }
     run
+}
+
+/// One quad of one half from a run's `lines` of codes, with a byte for each code.
+#[inline(always)]
+pub(super) fn load_codes<S: Simd>(s: S, layout: Codes, lines: &[Line], quad: usize, half: usize) -> S::Ints {
+    let [low, high] = layout.fields(quad, half);
+    let bytes = s.load_bytes(&lines[low.line].0);
+    if layout.bits == 8 {
+        return bytes;
+    }
+    let low_bits = s.bit_field(bytes, low.shift, low.len, 0);
+    if high.len == 0 {
+        return low_bits;
+    }
+    s.or(low_bits, s.bit_field(s.load_bytes(&lines[high.line].0), high.shift, high.len, low.len))
 }
 
 /// A run as a matrix for kernel `K` holds it.
@@ -167,21 +197,8 @@ impl<const K: usize> Run for Packed<'_, K> {
 
     #[inline(always)]
     fn codes<S: Simd>(self, s: S, quad: usize, half: usize) -> S::Ints {
-        let [low, high] = Self::LAYOUT.fields(quad, half);
-        let bytes = s.load_bytes(&self.codes[low.line].0);
-        if const { Self::LAYOUT.bits == 8 } {
-            return bytes;
-        }
-        let low_bits = s.bit_field(bytes, low.shift, low.len, 0);
-        if const { Self::LAYOUT.is_looked_up() } {
-            s.look_up(&self.table.levels, low_bits)
-        } else if const { Self::LAYOUT.bits.is_power_of_two() } {
-            low_bits
-        } else {
-            let high_bits =
-                s.bit_field(s.load_bytes(&self.codes[high.line].0), high.shift, high.len, low.len);
-            s.or(low_bits, high_bits)
-        }
+        let codes = load_codes(s, Self::LAYOUT, self.codes, quad, half);
+        if const { Self::LAYOUT.is_looked_up() } { s.look_up(&self.table.levels, codes) } else { codes }
     }
 
     #[inline(always)]

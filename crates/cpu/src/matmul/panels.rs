@@ -3,21 +3,18 @@
 use std::ops::Range;
 
 use super::{
-    Matrix, Sums, TASK_TOKENS,
+    Matrix, Sums,
     ahead::{STREAMS, Upcoming},
     inputs::Prepared,
 };
 use crate::memory::Line;
 
 /// More tokens than this wait for arithmetic, not for memory, and gain nothing from streams.
-const STREAMED_TOKENS: usize = 8;
+pub(super) const STREAMED_TOKENS: usize = 8;
 /// More running threads than this are enough streams as they are, and need the smaller tasks.
 const STREAMED_THREADS: usize = 4;
 /// The fewest panels of a stream for each thread. Shorter streams leave the threads' work uneven.
 const SHORTEST_STREAM: usize = 2;
-
-// One task has the sums of all its panels, and all the tokens.
-const _: () = assert!(STREAMS * STREAMED_TOKENS <= TASK_TOKENS);
 
 /// A matrix cut into [`STREAMS`] equal streams of panels, which may be empty, and the panels left over.
 /// A place is one panel of each stream, or one that was left over.
@@ -36,7 +33,7 @@ impl<'a> Places<'a> {
         let is_streamed = input.rows <= STREAMED_TOKENS
             && threads <= STREAMED_THREADS
             && panels >= STREAMS * SHORTEST_STREAM * threads;
-        let stream_panels = if is_streamed { panels / STREAMS } else { 0 };
+        let stream_panels = if is_streamed || matrix.is_crossed { panels / STREAMS } else { 0 };
         Self {
             count: panels - (STREAMS - 1) * stream_panels,
             lines: matrix.lines(),
@@ -79,19 +76,31 @@ impl<'a> Places<'a> {
         let (first, count) = self.first_and_count(place);
         let lines = &self.lines[first * self.panel_lines..];
         let stride = self.stream_panels * self.panel_lines;
-        Panels { lines, count, stride, places: self, input, rows, memory }
+        let upcoming = if count == 1 {
+            Upcoming::at(lines.as_ptr())
+        } else {
+            Upcoming::in_streams(lines.as_ptr(), stride)
+        };
+        let chunks = 0..input.chunks();
+        let lead = if count == 1 { 32 } else { 10 };
+        Panels { lines, count, stride, chunks, upcoming, lead, places: self, input, rows, memory }
     }
 }
 
 /// The panels at one place, and the rows of input that they multiply.
+#[derive(Clone)]
 pub(super) struct Panels<'a> {
-    /// The matrix, from the first of the panels on.
+    /// The matrix, from the first of `chunks` of the first of the panels on.
     pub lines: &'a [Line],
     /// 1 or [`STREAMS`].
     pub count: usize,
     /// Lines from one of the panels to the next.
     pub stride: usize,
     pub input: &'a Prepared<'a>,
+    chunks: Range<usize>,
+    /// Where fetching ahead is measured from.
+    upcoming: Upcoming,
+    lead: usize,
     places: &'a Places<'a>,
     rows: Range<usize>,
     memory: &'a [Line],
@@ -106,37 +115,70 @@ pub(super) struct Chunk<'a> {
     pub upcoming: Upcoming,
 }
 
-impl Panels<'_> {
+impl<'a> Panels<'a> {
+    #[inline(always)]
+    pub fn tokens(&self) -> usize {
+        self.rows.len()
+    }
+
+    #[inline(always)]
+    pub fn columns(&self) -> usize {
+        let chunk_columns = self.input.chunk_columns();
+        self.input.columns.min(self.chunks.end * chunk_columns) - self.chunks.start * chunk_columns
+    }
+
+    /// Lines in chunk `index` of one panel.
+    #[inline(always)]
+    fn chunk_len(&self, index: usize) -> usize {
+        let Places { panel_lines, chunk_lines, .. } = *self.places;
+        chunk_lines.min(panel_lines - index * chunk_lines)
+    }
+
+    /// Chunk `index` of each of four whole panels.
+    #[inline(always)]
+    pub fn chunk_lines(&self, index: usize) -> [&'a [Line]; STREAMS] {
+        let at = index * self.places.chunk_lines;
+        std::array::from_fn(|stream| &self.lines[stream * self.stride + at..][..self.chunk_len(index)])
+    }
+
+    /// Only chunk `index` of the panels, from a `copy` that has each panel's in turn. What is fetched
+    /// meanwhile is still the matrix's next chunk.
+    #[inline(always)]
+    pub fn with_chunk_in(&self, index: usize, copy: &'a [Line]) -> Self {
+        let upcoming = self.upcoming(index * self.places.chunk_lines);
+        let stride = copy.len() / self.count;
+        Self { lines: copy, stride, chunks: index..index + 1, upcoming, lead: stride, ..self.clone() }
+    }
+
     /// Every chunk of every row of the input, which must all be in this task.
     #[inline(always)]
     pub fn all_inputs(&self) -> &[Line] {
         assert_eq!(self.rows.len(), self.input.rows);
-        &self.memory[self.input.lines(0, 0..0).start..self.input.end()]
+        &self.memory[self.input.lines(self.chunks.start, 0..0).start..self.input.end()]
     }
 
     /// How many lines ahead each panel is fetched, for a product that reads them only once.
     #[inline(always)]
     pub fn lead(&self) -> usize {
-        if self.count == 1 { 32 } else { 10 }
+        self.lead
     }
 
     /// The weights from `distance` lines into each panel on.
     #[inline(always)]
     pub fn upcoming(&self, distance: usize) -> Upcoming {
-        let start = self.lines.as_ptr().wrapping_add(distance);
-        if self.count == 1 { Upcoming::at(start) } else { Upcoming::in_streams(start, self.stride) }
+        self.upcoming.further(distance)
     }
 
     /// Calls `multiply` with a chunk of each panel in turn, and with that panel's part of `sums`.
     #[inline(always)]
     pub fn for_each_chunk(&self, sums: &mut [Sums], mut multiply: impl FnMut(Chunk<'_>, &mut [Sums])) {
-        let Places { panel_lines, chunk_lines, .. } = *self.places;
+        let chunk_lines = self.places.chunk_lines;
         let chunk_columns = self.input.chunk_columns();
         let tokens = self.rows.len();
         let lead = if self.count == 1 && tokens == 1 { self.lead() } else { chunk_lines };
-        for chunk in 0..self.input.chunks() {
-            let at = chunk * chunk_lines;
-            let len = chunk_lines.min(panel_lines - at);
+        for chunk in self.chunks.clone() {
+            let at = (chunk - self.chunks.start) * chunk_lines;
+            let len = self.chunk_len(chunk);
             let columns = chunk_columns.min(self.input.columns - chunk * chunk_columns);
             let inputs = &self.memory[self.input.lines(chunk, self.rows.clone())];
             for stream in 0..self.count {

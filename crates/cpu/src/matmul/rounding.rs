@@ -92,23 +92,35 @@ impl InputRun {
 }
 
 /// The total or the start of a group, whose rounded `values` add up to `sum`.
-///
-/// A [short sum](Simd::SHORT_SUMS) may wrap on its way, but must end within 16 bits. It does if each
-/// starts from its own inputs' part, which centres its codes: 16 products of five bits, or 8 of six, reach
-/// 32,512. Up to four bits leave room for the low sum to take the whole start, which is quicker to find.
 #[inline(always)]
 fn term<S: Simd>(s: S, values: S::Floats, sum: f32, scale: f32, rounding: Rounding) -> i32 {
-    const FIRST_PAIRS: [f32; LANES] = [1., 1., 0., 0., 1., 1., 0., 0., 1., 1., 0., 0., 1., 1., 0., 0.];
-    // Quicker than a cast, which saturates.
-    let start = |zero: f32, sum: f32| (ROUNDER - zero * sum).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
     match rounding.codes {
         Kind::FromMinimum => (scale * sum).to_bits() as i32,
         Kind::Signed => start(S::SIGNED_OFFSET as f32, sum),
-        Kind::Centred { zero } if !S::SHORT_SUMS => start(zero.into(), sum),
-        Kind::Centred { zero: zero @ ..=8 } => start(zero.into(), sum) & 0xffff,
-        Kind::Centred { zero } => {
-            let first_pairs = (values * s.load(&FIRST_PAIRS)).sum();
-            (start(zero.into(), sum - first_pairs) << 16) | (start(zero.into(), first_pairs) & 0xffff)
-        }
+        // A run of four bits leaves room for the low short sum to take the whole start, which is quicker to find.
+        Kind::Centred { zero: zero @ ..=8 } if S::SHORT_SUMS => start(zero.into(), sum) & 0xffff,
+        Kind::Centred { zero } => centred_start(s, values, sum, zero),
     }
+}
+
+/// Where a series starts if `zero` is its middle code, and its rounded inputs add up to `values` lane by
+/// lane, and to `sum` in all.
+///
+/// A [short sum](Simd::SHORT_SUMS) may wrap on its way, but must end within 16 bits. It does if each
+/// starts from its own inputs' part, which centres its codes: 32 products of four bits, 16 of five or 8
+/// of six reach 32,512.
+#[inline(always)]
+pub(super) fn centred_start<S: Simd>(s: S, values: S::Floats, sum: f32, zero: u8) -> i32 {
+    const FIRST_PAIRS: [f32; LANES] = [1., 1., 0., 0., 1., 1., 0., 0., 1., 1., 0., 0., 1., 1., 0., 0.];
+    if !S::SHORT_SUMS {
+        return start(zero.into(), sum);
+    }
+    let first_pairs = (values * s.load(&FIRST_PAIRS)).sum();
+    (start(zero.into(), sum - first_pairs) << 16) | (start(zero.into(), first_pairs) & 0xffff)
+}
+
+/// `−zero · sum`. This is quicker than a cast, which saturates.
+#[inline(always)]
+fn start(zero: f32, sum: f32) -> i32 {
+    (ROUNDER - zero * sum).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }

@@ -16,11 +16,11 @@
 
 use super::{
     layout::{Codes, QUADS},
-    rounding::Inputs,
+    rounding::{InputRun, Inputs},
     tile::{Sums, passes},
 };
 use crate::{
-    isa::{Floats, Simd},
+    isa::{Floats, LANES, Simd},
     memory::Line,
 };
 
@@ -115,6 +115,8 @@ macro_rules! for_each_quad {
         $body
     })*};
 }
+
+pub(super) use for_each_quad;
 
 /// Writes `run` over `lines`, as an [`Unpacked`] one.
 #[inline(always)]
@@ -219,14 +221,27 @@ fn multiply_halves<S: Simd, W: Run, const H: usize, const T: usize>(
                 }
             }
             each!(t, h => {
-                let input = &inputs[t][index];
-                let stored = &mut sums[t][first_half + h];
-                let mut sum = s.to_floats(whole[t][h]).mul_add(scales[h] * s.splat(input.scale), s.load(stored));
-                if const { W::ARITHMETIC.minimum } {
-                    sum = minimums[h].mul_add(s.splat(input.total(group)), sum);
-                }
-                *stored = sum.to_array()
+                let minimum = if const { W::ARITHMETIC.minimum } { Some(minimums[h]) } else { None };
+                add_group(s, whole[t][h], scales[h], minimum, &inputs[t][index], group, &mut sums[t][first_half + h])
             });
         }
     });
+}
+
+/// The float step: adds the `whole` sum of one `group` of a run to a token's `sums`.
+#[inline(always)]
+pub(super) fn add_group<S: Simd>(
+    s: S,
+    whole: S::Ints,
+    scale: S::Floats,
+    minimum: Option<S::Floats>,
+    input: &InputRun,
+    group: usize,
+    sums: &mut [f32; LANES],
+) {
+    let mut sum = s.to_floats(whole).mul_add(scale * s.splat(input.scale), s.load(sums));
+    if let Some(minimum) = minimum {
+        sum = minimum.mul_add(s.splat(input.total(group)), sum);
+    }
+    *sums = sum.to_array();
 }

@@ -27,8 +27,7 @@ fn silu(x: f64) -> f64 {
 
 fn matrix(cpu: &mut Cpu, table: &Table) -> Matrix {
     let bytes: Vec<u8> = table.values.iter().flat_map(|value| value.to_le_bytes()).collect();
-    cpu.matrix(Weights { dtype: DType::F32, rows: table.rows(), columns: table.width, bytes: &bytes })
-        .unwrap()
+    cpu.matrix(Weights::new(DType::F32, [table.rows(), table.width], &bytes)).unwrap()
 }
 
 #[test]

@@ -9,6 +9,8 @@ mod linear;
 mod pool;
 mod recurrences;
 mod rig;
+mod rotated;
 mod rows;
+mod sparse;
 mod steps;
 mod weights;

@@ -11,8 +11,9 @@ use redpoll_testkit::Rng;
 
 use crate::rig::{Expected, Table, dot, widen};
 
+/// The rotated types have tests of their own.
 pub fn every_dtype() -> impl Iterator<Item = DType> {
-    ALL_TYPES.iter().copied()
+    ALL_TYPES.iter().copied().filter(|dtype| !dtype.is_rotated())
 }
 
 /// A stored matrix, and the values that it stands for.
@@ -49,9 +50,12 @@ impl Stored {
         Self::new(dtype, columns, &bytes)
     }
 
+    pub fn weights(&self) -> Weights<'_> {
+        Weights::new(self.dtype, [self.table.rows(), self.table.width], &self.bytes[1..])
+    }
+
     pub fn upload(&self, cpu: &mut Cpu) -> Matrix {
-        let (rows, columns) = (self.table.rows(), self.table.width);
-        cpu.matrix(Weights { dtype: self.dtype, rows, columns, bytes: &self.bytes[1..] }).unwrap()
+        cpu.matrix(self.weights()).unwrap()
     }
 
     /// The matrix times each of `inputs`.

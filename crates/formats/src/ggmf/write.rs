@@ -2,7 +2,10 @@
 
 use std::{ops::ControlFlow, path::Path};
 
-use redpoll_core::{DType, quantize::Rounding};
+use redpoll_core::{
+    DType,
+    quantize::{Rounding, has_quantizer},
+};
 
 use super::{File, Header, MAGIC, TYPES};
 use crate::{
@@ -62,7 +65,7 @@ impl File {
     /// choice of tensors. The work waits for [`write`](Self::write).
     pub fn quantized(&self, dtype: DType) -> Result<Self> {
         ensure!(dtype.is_quantized(), Unsupported, "{dtype} is not a quantized type");
-        ensure!(DType::NAMED.contains(&dtype), Unsupported, "Redpoll does not quantize to {dtype}");
+        ensure!(has_quantizer(dtype), Unsupported, "Redpoll does not quantize to {dtype}");
         ggmf_type_id(dtype)?;
         let present = self.header.dtype;
         ensure!(!present.is_quantized(), Unsupported, "the model is already quantized, to {present}");
@@ -123,6 +126,8 @@ fn stored_form(name: &str, tensor: &Tensor, config: &RwkvConfig) -> Result<Tenso
     // rwkv.cpp skips tensors that it does not know, and would run a different model.
     let is_foreign = field == "att.time_state" || field.starts_with("ffn.s");
     ensure!(!is_foreign, Unsupported, "ggmf has no place for tuned states or DeepEmbed");
+    let dtype = tensor.dtype();
+    ensure!(!dtype.is_rotated(), Unsupported, "ggmf has no type {dtype}: write GGUF instead");
     let shape = match field {
         "att.time_decay" | "att.time_first" | "att.time_faaaa" if version != RwkvVersion::V4 => {
             vec![heads, tensor.count() / heads, 1]

@@ -17,12 +17,11 @@ pub use write::write;
 
 use crate::{
     Architecture, Checkpoint, ErrorKind, Family, Format, Metadata, RwkvVersion, Summary, Tensor, Tensors,
-    Value,
+    Value, balance,
     error::{Quoted, Result, ensure, error},
-    ggmf::dtype_of,
+    ggmf,
     settings::Settings,
     source::{Cursor, Source},
-    summary,
     tensor::ByName,
 };
 
@@ -72,6 +71,24 @@ const TYPES: [&str; 40] = [
     "IQ4_NL_8_8",
     "MXFP4",
 ];
+
+/// The ids of Redpoll's own types: `RP`, the version of their format, and their bits. They are far from
+/// llama.cpp's, so other programs refuse them.
+const OWN_TYPES: [(DType, u32); 3] =
+    [(DType::R4, 0x5250_0104), (DType::R5, 0x5250_0105), (DType::R8, 0x5250_0108)];
+
+fn type_id(dtype: DType) -> Option<u32> {
+    let own = OWN_TYPES.iter().find(|(own, _)| *own == dtype).map(|&(_, id)| id);
+    own.or_else(|| ggmf::type_id(dtype, &TYPES))
+}
+
+fn dtype_of(id: u32) -> Result<DType> {
+    if let Some(&(dtype, _)) = OWN_TYPES.iter().find(|(_, own)| *own == id) {
+        return Ok(dtype);
+    }
+    ensure!(!id.to_be_bytes().starts_with(b"RP"), BadTensorType, "type {id:#x} needs a newer Redpoll");
+    ggmf::dtype_of(id, &TYPES, ErrorKind::BadTensorType)
+}
 
 /// The values of `general.architecture` that can run.
 #[derive(Clone, Copy)]
@@ -183,11 +200,14 @@ pub(crate) fn read(source: &Source, path: Option<&Path>) -> Result<Checkpoint> {
         count => read_parts(path, count)?,
     };
     let (network, settings) = Network::of(&metadata)?;
+    // Balances are stored under their canonical names.
+    let balances = balance::take_all(&mut tensors);
     let architecture = match network {
         Network::Rwkv(version) => Architecture::Rwkv(rwkv::import(&mut tensors, &settings, version)?),
         Network::Decoder(family) => Architecture::Decoder(decoder::import(&mut tensors, &settings, family)?),
         Network::Encoder => Architecture::Encoder(encoder::import(&mut tensors, &settings)?),
     };
+    tensors.extend(balances);
     Ok(Checkpoint { metadata, ..Checkpoint::new(Format::Gguf, architecture, tensors) })
 }
 
@@ -237,7 +257,8 @@ pub fn check_header(start: &[u8]) -> Result<Option<Summary>> {
     if part_count(&metadata)? > 1 {
         return Ok(Some(summary));
     }
-    Ok(Some(summary.with_weights(table.iter().map(|entry| (entry.dtype, summary::count(&entry.shape))))))
+    let weights = table.iter().filter(|entry| !balance::is_balance(&entry.name));
+    Ok(Some(summary.with_weights(weights.map(|entry| (entry.dtype, &entry.shape[..])))))
 }
 
 /// Reads from the file's start to its table, and returns the number of tensors in that. After an error,
@@ -269,7 +290,7 @@ fn read_table(cursor: &mut Cursor, count: usize) -> Result<Vec<Entry>> {
         let mut shape = (0..rank).map(|_| cursor.size()).collect::<Option<Vec<_>>>().ok_or_else(cut)?;
         shape.reverse();
         let (id, offset) = cursor.u32().zip(cursor.size()).ok_or_else(cut)?;
-        let dtype = dtype_of(id, &TYPES, ErrorKind::BadTensorType).map_err(|error| error.in_tensor(&name))?;
+        let dtype = dtype_of(id).map_err(|error| error.in_tensor(&name))?;
         table.push(Entry { offset, name, shape, dtype });
     }
     table.sort_by_key(|entry| entry.offset);

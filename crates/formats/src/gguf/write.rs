@@ -2,31 +2,15 @@
 
 use std::{ops::ControlFlow, path::Path};
 
-use redpoll_core::DType;
+use redpoll_core::{ALL_TYPES, Descriptor};
 
-use super::{DEFAULT_ALIGNMENT, MAGIC, TYPES, decoder, encoder, metadata::Scalar, rwkv};
+use super::{DEFAULT_ALIGNMENT, MAGIC, decoder, encoder, metadata::Scalar, rwkv, type_id};
 use crate::{
-    Architecture, Checkpoint, Metadata, Progress, Tensors, Value,
+    Architecture, Checkpoint, Metadata, Progress, Tensors, Value, balance,
     error::{Result, error},
-    ggmf::type_id,
     output::{Piece, write_file},
     tensor::{ByName, layer_field},
 };
-
-/// llama.cpp's label for a file whose matrices mostly have a type. It is shown, never acted on.
-const FILE_TYPES: [(DType, u32); 11] = [
-    (DType::F32, 0),
-    (DType::F16, 1),
-    (DType::Q4_0, 2),
-    (DType::Q4_1, 3),
-    (DType::Q8_0, 7),
-    (DType::Q5_0, 8),
-    (DType::Q5_1, 9),
-    (DType::Q4_K, 14),
-    (DType::Q5_K, 16),
-    (DType::Q6_K, 18),
-    (DType::BF16, 32),
-];
 
 /// A model under GGUF's names.
 pub(super) struct Export {
@@ -41,8 +25,8 @@ pub(super) fn size(size: usize) -> Result<Value> {
     u32::try_from(size).map(Value::U32).map_err(|_| error!(Unsupported, "GGUF cannot hold a size of {size}"))
 }
 
-/// Writes any `checkpoint` but RWKV-4 and 5 as a file that llama.cpp runs. Matrices keep their
-/// types where GGUF has them; the rest is widened to F32. A failure leaves `path` as it was.
+/// Writes any `checkpoint` but RWKV-4 and 5 as a file that llama.cpp runs, unless it has rotated types. Matrices
+/// keep their types where GGUF has them; the rest is widened to F32. A failure leaves `path` as it was.
 ///
 /// The checkpoint's own metadata is carried over, and `extra` is laid on top. If neither has a
 /// `tokenizer.ggml.model`, the file says that it has no vocabulary.
@@ -52,17 +36,20 @@ pub fn write(
     path: &Path,
     progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<()> {
+    let mut tensors = checkpoint.tensors.clone();
+    let balances = balance::take_all(&mut tensors);
     let export = match &checkpoint.architecture {
-        Architecture::Rwkv(config) => rwkv::export(checkpoint.tensors.clone(), config),
-        Architecture::Decoder(config) => decoder::export(checkpoint.tensors.clone(), config),
-        Architecture::Encoder(config) => encoder::export(checkpoint.tensors.clone(), config),
+        Architecture::Rwkv(config) => rwkv::export(tensors, config),
+        Architecture::Decoder(config) => decoder::export(tensors, config),
+        Architecture::Encoder(config) => encoder::export(tensors, config),
     };
     let written = export.and_then(|mut export| {
         export.tensors.update(|name, tensor| {
             let is_matrix = tensor.shape().len() == 2 || name.ends_with("_exps.weight");
-            let keeps_type = is_matrix && type_id(tensor.dtype(), &TYPES).is_some();
+            let keeps_type = is_matrix && type_id(tensor.dtype()).is_some();
             if keeps_type { Ok(tensor) } else { tensor.widened() }
         })?;
+        export.tensors.extend(balances);
         let mut metadata = gather_metadata(&export, &checkpoint.metadata, extra);
         if let Architecture::Encoder(config) = &checkpoint.architecture {
             metadata.insert("tokenizer.ggml.token_type_count".into(), size(config.token_types)?);
@@ -80,8 +67,12 @@ fn gather_metadata(export: &Export, inherited: &Metadata, extra: &Metadata) -> M
         || export.tensors.iter().filter(|(name, _)| name.starts_with("blk.")).map(|(_, tensor)| tensor);
     let values_in =
         |dtype| layers().filter(|tensor| tensor.dtype() == dtype).map(|tensor| tensor.count()).sum::<usize>();
-    let file_type = FILE_TYPES.iter().max_by_key(|(dtype, _)| values_in(*dtype)).map_or(0, |(_, id)| *id);
-    metadata.insert("general.file_type".into(), file_type.into());
+    // The label is shown, never acted on.
+    let commonest = ALL_TYPES.iter().max_by_key(|&&dtype| values_in(dtype));
+    match commonest.and_then(|&dtype| Descriptor::of(dtype).file_type) {
+        Some(label) => metadata.insert("general.file_type".into(), label.into()),
+        None => metadata.remove("general.file_type"),
+    };
     metadata.insert("general.quantization_version".into(), 2u32.into());
     metadata.extend(extra.clone());
 
@@ -114,7 +105,7 @@ fn write_container(
         name.write(&mut header);
         (tensor.shape().len() as u32).write(&mut header);
         tensor.shape().iter().rev().for_each(|&axis| (axis as u64).write(&mut header));
-        type_id(tensor.dtype(), &TYPES).expect("other types were widened").write(&mut header);
+        type_id(tensor.dtype()).expect("other types were widened").write(&mut header);
         (offset as u64).write(&mut header);
         offset += tensor.byte_len().next_multiple_of(DEFAULT_ALIGNMENT);
     }

@@ -33,7 +33,7 @@ fn norms_of_heads_and_added_norms() {
 
 fn activated<B: Subject>(backend: &mut B, activation: Activation) -> Vec<f32> {
     let values = [0.0, 1e-20, 0.3, 0.9, 2.0, 3.5, 11.0, 89.0, 1e15].map(|x| [x, -x]).concat();
-    let one = Weights { dtype: DType::F32, rows: 1, columns: 1, bytes: &1f32.to_le_bytes() };
+    let one = Weights::new(DType::F32, [1, 1], &const { 1f32.to_le_bytes() });
     let (matrix, x) = (backend.matrix(one).unwrap(), backend.buffer(1, &values));
     let mut out = backend.used_buffer();
     backend.linear(&mut [Linear::store(&matrix, Input::Plain(&x), &mut out).then(activation)]);

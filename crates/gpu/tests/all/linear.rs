@@ -156,8 +156,7 @@ fn a_matrix_larger_than_one_transfer_arrives_whole() {
     // 4,099 columns need padding, so these 17 MB are also repacked on several threads.
     for columns in [4096, 4099] {
         let values: Vec<_> = (0..1030 * columns).map(|index| index as f32).collect();
-        let weights =
-            Weights { dtype: DType::F32, rows: 1030, columns, bytes: bytemuck::cast_slice(&values) };
+        let weights = Weights::new(DType::F32, [1030, columns], bytemuck::cast_slice(&values));
         for device in one_device() {
             let (mut gpu, mut out, tokens) =
                 (Gpu::new(device), Default::default(), [0, 511, 512, 1019, 1020, 1024, 1029]);
@@ -170,7 +169,7 @@ fn a_matrix_larger_than_one_transfer_arrives_whole() {
 }
 
 fn activated<B: Subject>(backend: &mut B, activation: Activation, values: &[f32]) -> Vec<f32> {
-    let one = Weights { dtype: DType::F32, rows: 1, columns: 1, bytes: &1f32.to_le_bytes() };
+    let one = Weights::new(DType::F32, [1, 1], &const { 1f32.to_le_bytes() });
     let (matrix, x, mut out) =
         (backend.matrix(one).unwrap(), backend.buffer(1, values), backend.used_buffer());
     backend.linear(&mut [Linear::store(&matrix, Input::Plain(&x), &mut out).then(activation)]);

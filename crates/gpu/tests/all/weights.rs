@@ -10,7 +10,7 @@ use redpoll_core::{
 use redpoll_testkit::Rng;
 
 pub fn every_dtype() -> impl Iterator<Item = DType> {
-    ALL_TYPES.iter().copied()
+    ALL_TYPES.iter().copied().filter(|dtype| !dtype.is_rotated())
 }
 
 pub struct Stored {
@@ -35,7 +35,7 @@ impl Stored {
 
     pub fn try_upload<B: Backend>(&self, backend: &mut B) -> Result<B::Matrix, BackendError> {
         let &Self { dtype, rows, columns, .. } = self;
-        backend.matrix(Weights { dtype, rows, columns, bytes: &self.bytes[1..] })
+        backend.matrix(Weights::new(dtype, [rows, columns], &self.bytes[1..]))
     }
 
     pub fn upload<B: Backend>(&self, backend: &mut B) -> B::Matrix {

@@ -56,7 +56,7 @@ impl<B: Backend> ChannelMix<B> {
         } else {
             Gate::None
         };
-        let value = loader.at(&prefix).matrix("value.weight", [width, hidden])?;
+        let value = loader.at(&prefix).matrix_after_relu("value.weight", [width, hidden])?;
         Ok(Self { intake, key_share, key, value, gate })
     }
 }

@@ -4,10 +4,13 @@ use std::{collections::BTreeMap, fmt::Display, mem, path::Path};
 
 use redpoll_core::backend::{Backend, BackendError, Norm, Weights};
 use redpoll_cpu::{Cpu, Matrix, Pool, Sizer};
-use redpoll_formats::{Error as FileError, ErrorKind, Tensor, Tensors};
+use redpoll_formats::{Error as FileError, ErrorKind, Tensor, Tensors, balance};
 use twox_hash::XxHash3_128;
 
 use crate::{DType, Error};
+
+/// What a rotated matrix becomes on a back end that cannot run it.
+const WIDENED: DType = DType::Q8_0;
 
 /// A fault of the file stays apart until the caller has added the file's name.
 pub(crate) enum LoadError {
@@ -96,6 +99,8 @@ pub(crate) struct Loader<'a, B: Backend> {
     kept: Tensors,
     /// Whether the back end is given only the shapes of matrices.
     skips_matrices: bool,
+    /// What the back end is told of the matrix that is being loaded.
+    sparse_inputs: bool,
 }
 
 impl Loader<'_, Cpu> {
@@ -133,6 +138,7 @@ impl<'a, B: Backend> Loader<'a, B> {
             read_back: None,
             kept: Tensors::new(),
             skips_matrices: false,
+            sparse_inputs: false,
         }
     }
 
@@ -221,6 +227,14 @@ impl<'a, B: Backend> Loader<'a, B> {
         Ok(matrix)
     }
 
+    /// The same, for a matrix whose inputs are mostly zero.
+    pub fn matrix_after_relu(&mut self, name: &str, shape: [usize; 2]) -> Loaded<B::Matrix> {
+        self.sparse_inputs = true;
+        let matrix = self.matrix(name, shape);
+        self.sparse_inputs = false;
+        matrix
+    }
+
     /// A tensor whose rows are those of `N` matrices, one after another.
     pub fn matrices<const N: usize>(&mut self, name: &str, shape: &[usize]) -> Loaded<[B::Matrix; N]> {
         let tensor = self.shaped(name, shape)?;
@@ -259,6 +273,7 @@ impl<'a, B: Backend> Loader<'a, B> {
         self.ledger.cost.bytes += tensor.byte_len() as u64;
         let Some(matrix) = present else { return self.table(name, shape) };
         self.keep(name, tensor, std::slice::from_ref(&matrix));
+        self.balance(name, tensor)?;
         Ok(matrix)
     }
 
@@ -269,15 +284,44 @@ impl<'a, B: Backend> Loader<'a, B> {
         Ok(table)
     }
 
+    /// The balance of a rotated matrix, if it has one.
+    fn balance(&mut self, name: &str, matrix: &Tensor) -> Loaded<Option<Vec<f32>>> {
+        let name = balance::name(name);
+        if !matrix.dtype().is_rotated() || !self.has(&name) {
+            return Ok(None);
+        }
+        if self.skips_matrices {
+            // It is made with its matrix, so reading it could start a calibration.
+            self.shaped(&name, &[matrix.columns()])?;
+            self.record(&name, DType::F32, &[]);
+            return Ok(None);
+        }
+        self.values(&name, &[matrix.columns()]).map(Some)
+    }
+
     fn split<const N: usize>(&mut self, name: &str, tensor: &Tensor) -> Loaded<[B::Matrix; N]> {
         let dtype = tensor.dtype();
         let stored = (!self.skips_matrices).then(|| tensor.bytes()).transpose()?;
         let bytes: &[u8] = stored.as_deref().unwrap_or_default();
-        let columns = tensor.shape()[tensor.shape().len() - 1];
-        let rows = tensor.count() / columns / N;
-        let len = bytes.len() / N;
+        let shape = [tensor.count() / tensor.columns() / N, tensor.columns()];
+        let balance = self.balance(name, tensor)?;
+        let widened = (dtype.is_rotated() && !B::RUNS_ROTATED)
+            .then(|| widen(tensor, bytes, balance.as_deref()))
+            .transpose()?;
+        let whole = match &widened {
+            Some(bytes) => Weights::new(WIDENED, shape, bytes),
+            None => Weights { balance: balance.as_deref(), ..Weights::new(dtype, shape, bytes) },
+        };
+        let full_name = format!("{}{name}", self.prefix);
+        let len = whole.bytes.len() / N;
         let part = |index| {
-            self.backend.matrix(Weights { dtype, rows, columns, bytes: &bytes[index * len..][..len] })
+            let bytes = &whole.bytes[index * len..][..len];
+            self.backend.matrix(Weights {
+                bytes,
+                name: &full_name,
+                sparse_inputs: self.sparse_inputs,
+                ..whole
+            })
         };
         let parts = (0..N).map(part).collect::<Result<Vec<_>, _>>()?;
         self.keep(name, tensor, &parts);
@@ -294,6 +338,14 @@ impl<'a, B: Backend> Loader<'a, B> {
         let vectors = (0..N).map(|index| values(self, index).and_then(|values| self.upload(&values)));
         Ok(array(vectors.collect::<Loaded<_>>()?))
     }
+}
+
+/// The weights that the `bytes` of a rotated `matrix` and its `balance` stand for, as [`WIDENED`].
+fn widen(matrix: &Tensor, bytes: &[u8], balance: Option<&[f32]>) -> Loaded<Vec<u8>> {
+    let rows = matrix.count() / matrix.columns();
+    let matrix = Tensor::from_bytes(matrix.dtype(), &[rows, matrix.columns()], bytes.to_vec())?;
+    let balance = balance.map(|factors| Tensor::from_f32(&[factors.len()], factors));
+    Ok(balance::folded(&matrix, balance.as_ref(), WIDENED)?.bytes()?.to_vec())
 }
 
 fn array<T, const N: usize>(items: Vec<T>) -> [T; N] {

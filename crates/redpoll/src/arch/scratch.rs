@@ -1,5 +1,7 @@
 //! The activations of a step, and the memory that they take.
 
+use std::mem;
+
 use redpoll_core::backend::{Backend, BackendError, Shifted};
 use redpoll_cpu::{Cpu, Extent, Sizer};
 
@@ -130,6 +132,14 @@ impl ScratchSizes {
 }
 
 impl Scratch<Cpu> {
+    /// Exchanges all that later layers read from earlier ones, so that steps can take turns at a layer.
+    pub fn swap_lasting(&mut self, other: &mut Self) {
+        mem::swap(&mut self.x, &mut other.x);
+        mem::swap(&mut self.embedded, &mut other.embedded);
+        mem::swap(&mut self.v_first, &mut other.v_first);
+        mem::swap(&mut self.rotations, &mut other.rotations);
+    }
+
     /// Makes room for a step of `rows`, and for `head_rows` of output at a time, so that no operator allocates.
     pub fn reserve(
         &mut self,

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use redpoll_formats::{Architecture, Checkpoint, FeedForward, Mixer, Readout};
+use redpoll_formats::{Architecture, Checkpoint, FeedForward, Mixer, Readout, balance::is_balance};
 
-use crate::{DType, ModelKind, Result, hub};
+use crate::{DType, ModelKind, Result, hub, options::chosen_isa};
 
 /// A model, as far as its settings and headers tell.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -30,6 +30,10 @@ pub struct Description {
     pub pooling: Option<String>,
     /// Channels of the hidden state.
     pub width: Option<usize>,
+    /// Heads of the recurrence, or query heads.
+    pub heads: Option<usize>,
+    /// The instruction set that it would run on.
+    pub kernels: &'static str,
     /// Number of tokens.
     pub vocab_size: Option<usize>,
     /// The most tokens in a sequence.
@@ -53,8 +57,9 @@ pub fn describe(name: &Path) -> Result<Description> {
     }
 
     let preview = hub.preview(&source).map_err(explain)?;
+    let kernels = chosen_isa()?.name();
     let mut description =
-        Description { name: source.to_string(), files: preview.files, ..Default::default() };
+        Description { name: source.to_string(), files: preview.files, kernels, ..Default::default() };
     let Some((file, start)) = preview.description else { return Ok(description) };
     let Some(summary) = hub::summarize(&file, &start)? else { return Ok(description) };
     description.architecture = Some(summary.name.into());
@@ -73,11 +78,13 @@ pub fn describe(name: &Path) -> Result<Description> {
 
 fn of_path(name: String, path: &Path) -> Result<Description> {
     let checkpoint = Checkpoint::open(path)?;
+    let weights = checkpoint.tensors.iter().filter(|(name, _)| !is_balance(name));
     let mut description = Description {
         name,
+        kernels: chosen_isa()?.name(),
         is_stored: true,
         architecture: Some(checkpoint.architecture.name().into()),
-        parameters: Some(checkpoint.tensors.values().map(|tensor| tensor.count() as u64).sum()),
+        parameters: Some(weights.map(|(_, tensor)| tensor.count() as u64).sum()),
         ..Default::default()
     };
     description.take_from(&checkpoint.architecture);
@@ -89,6 +96,7 @@ impl Description {
         self.kind = Some(ModelKind::Chat);
         self.layers = Some(architecture.layers());
         self.width = Some(architecture.width());
+        self.heads = Some(architecture.heads());
         self.vocab_size = Some(architecture.vocab());
         self.context = architecture.context();
         match architecture {

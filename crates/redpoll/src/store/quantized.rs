@@ -9,6 +9,7 @@
 //! sync: a matrix that is missing, damaged or out of date is quantized again, and loading never fails here.
 
 use std::{
+    collections::HashSet,
     env,
     fs::{self, File},
     io::{self, Write},
@@ -17,12 +18,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use redpoll_formats::{Checkpoint, Tensor};
+use redpoll_formats::{Tensor, Tensors, balance};
 use serde_json::{Value, json};
 use twox_hash::XxHash3_128;
 
 use crate::{
-    DType, DownloadProgress, DownloadStage, Error, LoadOptions, Result, lock, options::DownloadCallback,
+    DType, DownloadStage, Error, LoadOptions, Result, lock, options::chosen_isa,
+    quantizing::needs_calibration,
 };
 
 const ABOUT: &str = "about.json";
@@ -54,33 +56,31 @@ pub struct Entry {
     pub used: SystemTime,
 }
 
-/// [`LoadOptions::apply`], with progress reports for the matrices that it quantizes. If the checkpoint is
+/// Adds progress reports to the `tensors` that quantizing has made of the `original` ones. If those are
 /// the model at `path`, unchanged, they go through the cache.
-pub fn apply(options: &LoadOptions, path: Option<&Path>, checkpoint: &mut Checkpoint) -> Result<()> {
-    let Some(quant) = options.quant else { return options.apply(checkpoint) };
-    let original = checkpoint.tensors.clone();
-    options.apply(checkpoint)?;
-
+pub fn watch(
+    options: &LoadOptions,
+    path: Option<&Path>,
+    original: &Tensors,
+    tensors: &mut Tensors,
+) -> Result<()> {
+    let Some(quant) = options.quant else { return Ok(()) };
     let is_made = |name: &str, tensor: &Tensor| {
         tensor.dtype().is_quantized() && original.get(name).is_some_and(|old| old.dtype() != tensor.dtype())
     };
-    let mut made: Vec<_> =
-        checkpoint.tensors.iter_mut().filter(|(name, tensor)| is_made(name, tensor)).collect();
+    let matrices = tensors.iter().filter(|(name, tensor)| is_made(name, tensor));
+    let names: HashSet<_> = matrices.flat_map(|(name, _)| [name.clone(), balance::name(name)]).collect();
+    let mut made: Vec<_> = tensors.iter_mut().filter(|(name, _)| names.contains(*name)).collect();
     let bytes = made.iter().map(|(_, tensor)| tensor.byte_len() as u64).sum();
     if bytes < LEAST_BYTES {
         return Ok(());
     }
-    let meter = Arc::new(Meter {
-        quant,
-        total: bytes,
-        done: Mutex::default(),
-        callback: options.on_download.clone(),
-    });
-    if meter.callback.is_some() {
+    let meter = Arc::new(Meter { quant, total: bytes, done: Mutex::default(), options: options.clone() });
+    if options.on_download.is_some() {
         made.iter_mut().for_each(|(_, tensor)| **tensor = metered(tensor.clone(), meter.clone()));
     }
-    // A LoRA changes what is quantized.
-    if let Some(path) = path.filter(|_| options.loras.is_empty()) {
+    // These change what is made.
+    if let Some(path) = path.filter(|_| options.loras.is_empty() && options.calibration.is_none()) {
         QuantCache::from_env()?.attach(path, &mut made, &meter);
     }
     Ok(())
@@ -92,16 +92,15 @@ struct Meter {
     total: u64,
     /// The bytes that are ready, and whether any of them had to be quantized.
     done: Mutex<(u64, bool)>,
-    callback: Option<DownloadCallback>,
+    options: LoadOptions,
 }
 
 impl Meter {
     fn count(&self, bytes: usize, was_quantized: bool) {
         let mut done = lock(&self.done);
         *done = (self.total.min(done.0 + bytes as u64), done.1 || was_quantized);
-        if let (Some(callback), (done, true)) = (&self.callback, *done) {
-            let name = self.quant.to_string();
-            callback.0(DownloadProgress::new(&name, DownloadStage::Quantizing, done, self.total));
+        if let (done, true) = *done {
+            self.options.report(DownloadStage::Quantizing, done, self.total);
         }
     }
 }
@@ -155,7 +154,12 @@ impl QuantCache {
         if bytes > self.most_bytes {
             return;
         }
-        let Ok(stamp) = stamp(path) else { return };
+        let Ok(mut stamp) = stamp(path) else { return };
+        if needs_calibration(quant) {
+            // A matrix and its balance must come from one text, which the tokenizer and the kernels decide.
+            let is_portable = chosen_isa().is_ok_and(|isa| isa.name() == "portable");
+            stamp = hash(&format!("{stamp} {:?} {is_portable}", meter.options.tokenizer));
+        }
         let origin = origin(path);
         let folder = self.folder.join(hash(&format!("{quant} {origin}")));
         let about = json!({"origin": origin, "quant": quant.to_string(), "bytes": bytes, "stamp": stamp});
@@ -331,7 +335,12 @@ mod tests {
             Ok(vec![fill; 34])
         });
         let mut tensors = Tensors::from([("a".into(), quantizing.clone()), ("b".into(), quantizing)]);
-        let meter = Meter { quant: DType::Q8_0, total: 2 * 34, done: Mutex::default(), callback: None };
+        let meter = Meter {
+            quant: DType::Q8_0,
+            total: 2 * 34,
+            done: Mutex::default(),
+            options: LoadOptions::default(),
+        };
         cache.attach(model, &mut tensors.iter_mut().collect::<Vec<_>>(), &meter.into());
         assert!(tensors.values().all(|tensor| *tensor.bytes().unwrap() == [fill; 34]));
         runs.load(Ordering::Relaxed)

@@ -1,6 +1,7 @@
 //! The library, through its public interface.
 
 mod allocations;
+mod calibration;
 mod conversations;
 mod determinism;
 mod embeddings;

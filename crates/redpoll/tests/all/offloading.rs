@@ -130,6 +130,18 @@ fn quantized_models_are_as_close_as_8_bit_activations_allow() {
 }
 
 #[test]
+fn rotated_types_are_widened_with_their_balances() {
+    let (Some(device), tokens) = (device(), Rng::new(3).tokens(26, 256)) else { return };
+    let folder = LlamaSpec { hidden: 128, tied: true, ..LlamaSpec::default() }.build().folder();
+    let options = LoadOptions::default().quant(DType::R4).calibrate_on(crate::calibration::TEXT);
+    let model = Model::open(&folder, &options).unwrap();
+    let on_cpu = run(&model, &tokens).logits;
+    let rounding = mean_kl(&run(&open(&folder), &tokens).logits, &on_cpu);
+    let widening = mean_kl(&on_cpu, &run(&on(&device, &model, ALL), &tokens).logits);
+    assert!(widening < rounding / 10.0, "{widening:e} against {rounding:e}");
+}
+
+#[test]
 fn a_batch_of_several_steps_gives_every_kind_of_output() {
     let Some(device) = device() else { return };
     let work = [

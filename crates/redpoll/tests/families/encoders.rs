@@ -54,6 +54,24 @@ fn quantized_weights_stay_close() {
 }
 
 #[test]
+fn calibration_brings_four_bits_closer() {
+    let mut recorded = Recorded::named("bert-mean");
+    recorded.texts = crate::calibration::text()
+        .as_bytes()
+        .chunks(30)
+        .map(|text| str::from_utf8(text).unwrap().into())
+        .collect();
+    let folder = recorded.folder();
+    let exact = results_of(&open_exact(&folder), &recorded).concat();
+    let plain = LoadOptions::default().quant(DType::Q4_0);
+    let [plain, calibrated] =
+        [plain.clone(), plain.calibrate_on(&crate::calibration::text())].map(|options| {
+            relative_error(&exact, &results_of(&Model::open(&folder, &options).unwrap(), &recorded).concat())
+        });
+    assert!(calibrated < 0.8 * plain, "{calibrated} against {plain}");
+}
+
+#[test]
 fn neighbours_threads_and_slices_change_nothing() {
     // Every length from the shortest to past the context.
     let texts: Vec<_> = (0..80).map(|words| "a b c d ".repeat(20)[..2 * words].to_owned()).collect();

@@ -1,5 +1,6 @@
 //! Every family of models against what `transformers` and llama.cpp's converter made of the same weights.
 
+mod calibration;
 mod decoders;
 mod encoders;
 mod promises;
