@@ -31,7 +31,7 @@ impl Deref for ModelArgs {
 
 #[derive(clap::Args)]
 pub struct LoadArgs {
-    /// Convert the weights to this type while loading, such as Q8_0 or Q4_0
+    /// Convert the weights to this type while loading, such as Q8_0, Q4_0 or R4
     #[arg(long, value_name = "TYPE")]
     quant: Option<DType>,
     /// Merge this LoRA file into the weights; may be repeated

@@ -28,8 +28,8 @@ enum Role {
 impl Role {
     fn of(name: &str, tensor: &Tensor, tied: bool, layers: usize) -> Option<Self> {
         let layer = name.split('.').find_map(|part| part.parse::<usize>().ok());
-        // The first sixth of the layers, and the last twelfth.
-        let is_outer = layer.is_some_and(|layer| layer < layers.div_ceil(6) || layer >= layers - layers / 12);
+        // The first eighth of the layers, and the last twelfth.
+        let is_outer = layer.is_some_and(|layer| layer < layers.div_ceil(8) || layer >= layers - layers / 12);
         match name {
             _ if tensor.shape().len() != 2 || KEPT.iter().any(|end| name.ends_with(end)) => None,
             "head.weight" | "lm_head.weight" => Some(Self::Head),

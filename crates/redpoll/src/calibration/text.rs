@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use crate::{
-    DownloadStage, Error, Event, GenerateOptions, LoadOptions, Message, Model, Prompt, Request, Result,
-    Scheduler, encoder::Text, options::CalibrationText, runner::STEP_ROWS,
+    DownloadStage, Error, Event, GenerateOptions, LoadOptions, Message, Model, Request, Result, Scheduler,
+    encoder::Text, options::CalibrationText, runner::STEP_ROWS,
 };
 
 /// Tokens in a window, unless the context is shorter.
@@ -43,7 +43,9 @@ fn cut(model: &Model, text: &str, len: usize) -> Result<Vec<Vec<u32>>> {
         return Err(Error::invalid(format!("the calibration text is over the limit of {mebibytes} MiB")));
     }
     let tokenizer = model.tokenizer()?;
-    let start = tokenizer.encode_raw("", model.encoder().is_none())?;
+    // BOS, if the model expects it.
+    let mut start = tokenizer.encode_raw("", model.encoder().is_none())?;
+    start.truncate(1);
     let tokens = tokenizer.encode(text)?;
     if tokens.len() < FEWEST_TOKENS {
         let count = tokens.len();
@@ -51,14 +53,14 @@ fn cut(model: &Model, text: &str, len: usize) -> Result<Vec<Vec<u32>>> {
             "the calibration text has {count} tokens, and needs at least {FEWEST_TOKENS}"
         )));
     }
-    let pieces: Vec<_> = tokens.chunks(len - start.len().min(1)).collect();
+    let pieces: Vec<_> = tokens.chunks(len - start.len()).collect();
     let count = pieces.len().min(MOST_TOKENS / len);
     let window = |index: usize| {
         let piece = pieces[index * pieces.len() / count];
         let what = "the calibration text";
         let text = match model.encoder() {
             Some(_) => Text::encode(model, what, &tokenizer.decode(piece), None, true)?,
-            None => Text::from_tokens(model, what, [&start[..start.len().min(1)], piece].concat(), true)?,
+            None => Text::from_tokens(model, what, [&start[..], piece].concat(), true)?,
         };
         Ok(text.tokens)
     };
@@ -70,13 +72,16 @@ fn write(model: &Model, len: usize, options: &LoadOptions) -> Result<Vec<Vec<u32
     let mut scheduler = Scheduler::new(model, model.0.threads).max_batch(BATCH);
     let mut windows = Vec::new();
     let mut window_of = HashMap::new();
+    // Some templates write the date.
+    let on_one_day = GenerateOptions::default().template_variables(r#"{"fixed_unix_time": 1750000000}"#);
     for (index, seed) in seeds().enumerate() {
         // Where there is no template, or no room for it, a message is plain text too.
         let message = seed.strip_prefix(CHAT);
-        let mut tokens = match message.and_then(|text| Prompt::from(Message::user(text)).tokens(model).ok()) {
-            Some(tokens) => tokens,
-            None => model.tokenizer()?.encode_raw(message.unwrap_or(&seed), true)?,
-        };
+        let mut tokens =
+            match message.and_then(|text| Request::new(model, Message::user(text), &on_one_day).ok()) {
+                Some(request) => request.prompt_tokens().to_vec(),
+                None => model.tokenizer()?.encode_raw(message.unwrap_or(&seed), true)?,
+            };
         tokens.truncate(len / 2);
         let sampling = GenerateOptions::default()
             .max_tokens(len - tokens.len())

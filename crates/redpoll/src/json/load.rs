@@ -11,7 +11,7 @@ use crate::{DType, Error, LoadOptions, Result, RoleNames};
 
 /// What converting takes too.
 const WEIGHT_RULES: &[Rule<LoadOptions>] = rules! {
-    quant: String, "Converts the weights to this type while loading, such as `Q8_0` or `Q4_K`.",
+    quant: String, "Converts the weights to this type while loading, such as `Q8_0` or `R4`.",
         |options, name| options.quant(weight_type(&name)?);
     lora: Vec<Value>, "Merges LoRA files into the weights: a list of `{path, alpha}`.",
         |options, list| with_loras(options, &list)?;

@@ -24,11 +24,20 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     // To Jinja, a sequence is whatever has a length and can be indexed.
     environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
-    environment.add_function("strftime_now", |format: &str| {
-        jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)
-    });
+    environment.add_function("strftime_now", strftime_now);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     Ok(environment)
+}
+
+/// The variable `fixed_unix_time` stops the clock, for a prompt that must be the same every day.
+fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
+    let now = match state.lookup("fixed_unix_time").and_then(|seconds| seconds.as_i64()) {
+        Some(seconds) => {
+            jiff::Timestamp::from_second(seconds).map_err(invalid)?.to_zoned(jiff::tz::TimeZone::UTC)
+        }
+        None => jiff::Zoned::now(),
+    };
+    jiff::fmt::strtime::format(format, &now).map_err(invalid)
 }
 
 fn invalid(error: impl ToString) -> Error {

@@ -134,6 +134,7 @@ fn jinja_has_what_transformers_adds() {
         ),
         ("{{ ['🦢', 1] | tojson(ensure_ascii=true, separators=(',', ':')) }}", r#"["\ud83e\udda2",1]"#),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
+        ("{% set fixed_unix_time = 86400 %}{{ strftime_now('%d %b %Y') }}", "02 Jan 1970"),
         ("{% if tools is iterable %}a{% elif messages is iterable %}b{% endif %}", "b"),
         ("a {%- generation -%} b{% endgeneration %}", "ab"),
     ] {
