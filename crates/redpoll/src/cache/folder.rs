@@ -104,7 +104,8 @@ impl Folder {
             return;
         }
         let Ok(listed) = self.write(name, entry) else { return };
-        let mut listing = lock(&self.listing);
+        // Other processes may have written meanwhile, and their entries count against the limit too.
+        let mut listing = self.listing();
         listing.remove(name);
         while let Some(needless) = listing.by_tokens().covered_by(&entry.tokens) {
             self.delete(needless, &mut listing);
