@@ -1,7 +1,6 @@
 //! Intel's tile registers, which multiply 16 × 64 bytes by 64 × 16 in one instruction.
 //!
-//! Only the rotated types use them. The others need a float step for every 32 columns, which costs
-//! more than tiles save. Their intrinsics are not stable yet.
+//! Their intrinsics are not stable yet.
 
 use std::{
     arch::{asm, x86_64::__cpuid_count},
@@ -41,19 +40,19 @@ impl Amx {
         self.0
     }
 
-    /// Sets this thread's tiles up for inputs of `rows`.
-    pub fn configure(self, rows: usize) -> Tiles {
-        assert!((1..=TILE_ROWS).contains(&rows));
+    /// Sets this thread's tiles up for `rows` of inputs, with `depth` bytes of each in one product.
+    pub fn configure(self, rows: usize, depth: usize) -> Tiles {
+        assert!((1..=TILE_ROWS).contains(&rows) && [16, 32, 64].contains(&depth));
         // The palette, then from byte 16 each tile's bytes in a row, then from byte 48 its rows.
         let mut config = Line::ZERO;
         config.0[0] = 1;
         for tile in 0..8 {
-            config.0[16 + 2 * tile] = Line::BYTES as u8;
-            config.0[48 + tile] = if tile < 6 { rows } else { TILE_ROWS } as u8;
+            config.0[16 + 2 * tile] = if matches!(tile, 4 | 5) { depth } else { Line::BYTES } as u8;
+            config.0[48 + tile] = if tile < 6 { rows } else { depth / 4 } as u8;
         }
         // SAFETY: `self` proves that the instruction may run, and it reads one valid configuration.
         unsafe { asm!("ldtilecfg [{}]", in(reg) &config, options(nostack, readonly, preserves_flags)) };
-        Tiles { rows, thread: PhantomData }
+        Tiles { rows, depth, thread: PhantomData }
     }
 }
 
@@ -61,6 +60,7 @@ impl Amx {
 /// never uses them, so they keep their values between statements. A thread has one of these at a time.
 pub(crate) struct Tiles {
     rows: usize,
+    depth: usize,
     thread: PhantomData<*mut ()>,
 }
 
@@ -98,7 +98,7 @@ impl Tiles {
             assert!(inputs.len() == rows && offset + Line::BYTES <= size_of::<T>());
             inputs.as_ptr().wrapping_byte_add(offset)
         };
-        // SAFETY: the tiles are configured, and each load reads its rows within the slice that it was given.
+        // SAFETY: the tiles are configured, and each load reads at most 64 bytes of each row, within the slice that it was given.
         unsafe {
             asm!(
                 "tileloadd tmm6, [{weights} + {pair}]",
@@ -148,6 +148,55 @@ impl Tiles {
         }
         store!("tmm0", "tmm1");
         store!("tmm2", "tmm3");
+    }
+
+    /// Takes the signed bytes at `offset` in each row of `inputs`, for [`Tiles::multiply_half`].
+    #[inline(always)]
+    pub fn load_inputs<T: Pod>(&mut self, inputs: &[T], offset: usize) {
+        assert!(inputs.len() == self.rows && offset + self.depth <= size_of::<T>());
+        // SAFETY: the tiles are configured, and the load reads each row within its element of `inputs`.
+        unsafe {
+            asm!(
+                "tileloadd tmm4, [{inputs} + {stride}]",
+                inputs = in(reg) inputs.as_ptr().wrapping_byte_add(offset),
+                stride = in(reg) size_of::<T>(),
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+    }
+
+    /// Starts the product of those inputs with the even lines of `weights` (`HALF` 0), or with the odd.
+    #[inline(always)]
+    pub fn multiply_half<const HALF: usize>(&mut self, weights: &[Line]) {
+        assert!(HALF < 2 && weights.len() == 2 * self.depth / 4);
+        // SAFETY: the tiles are configured, and the load reads every other line of `weights`.
+        unsafe {
+            asm!(
+                "tilezero tmm{sums}",
+                "tileloadd tmm{half}, [{weights} + {pair}]",
+                "tdpbssd tmm{sums}, tmm4, tmm{half}",
+                sums = const HALF,
+                half = const 6 + HALF,
+                weights = in(reg) weights.as_ptr().wrapping_add(HALF),
+                pair = in(reg) 2 * Line::BYTES,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+    }
+
+    /// Writes that product, with a line for each row of the inputs.
+    #[inline(always)]
+    pub fn store_half<const HALF: usize>(&mut self, sums: &mut [Line; TILE_ROWS]) {
+        // SAFETY: the tiles are configured, and it writes at most 16 lines.
+        unsafe {
+            asm!(
+                "tilestored [{sums} + {line}], tmm{half}",
+                half = const HALF,
+                sums = in(reg) sums,
+                line = in(reg) Line::BYTES,
+                options(nostack, preserves_flags),
+            );
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use bytemuck::{Pod, cast_slice};
 use super::{
     ahead::{Ahead, Upcoming},
     panels::Panels,
-    tile::{Sums, Tile, passes, sweep},
+    tile::{Halves, InPasses, Sums, passes, sweep},
 };
 use crate::isa::{Floats, LANES, Simd};
 
@@ -66,33 +66,12 @@ struct Columns<'a, E: Element> {
     step: usize,
 }
 
-impl<S: Simd, E: Element> Tile<S> for Columns<'_, E> {
+impl<S: Simd, E: Element> Halves<S> for Columns<'_, E> {
     type Inputs = Inputs;
     const TOKENS: usize = S::TILES.float_tokens;
-    const LEFT_OVER: usize = 8;
 
     #[inline(always)]
-    fn multiply<const T: usize>(&self, s: S, inputs: &[Inputs; T], sums: &mut [Sums; T]) {
-        if const { passes::<S>(T) == 1 } {
-            s.enter(
-                #[inline(always)]
-                || self.multiply_halves::<S, 2, T>(s, 0, inputs, sums),
-            );
-        } else {
-            for half in 0..2 {
-                s.enter(
-                    #[inline(always)]
-                    || self.multiply_halves::<S, 1, T>(s, half, inputs, sums),
-                );
-            }
-        }
-    }
-}
-
-impl<E: Element> Columns<'_, E> {
-    /// Adds to `sums` the products of `H` halves of the panel, from `first_half` on.
-    #[inline(always)]
-    fn multiply_halves<S: Simd, const H: usize, const T: usize>(
+    fn multiply<const H: usize, const T: usize>(
         &self,
         s: S,
         first_half: usize,
@@ -146,7 +125,8 @@ pub(crate) fn multiply<S: Simd, E: Element>(
     let steps = inputs.len().div_ceil(S::TILES.float_tokens)
         * passes::<S>(inputs.len())
         * columns.len().div_ceil(step);
-    sweep(s, &Columns::<E> { columns, ahead: Ahead::new(columns, upcoming, steps), step }, inputs, sums);
+    let tile = Columns::<E> { columns, ahead: Ahead::new(columns, upcoming, steps), step };
+    sweep(s, &InPasses(tile), inputs, sums);
 }
 
 /// Adds the products of `panels` with their inputs to `sums`: the first panel's for each token, then the next's.

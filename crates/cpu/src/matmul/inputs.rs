@@ -86,7 +86,7 @@ impl<'a> Form<'a> {
     fn of(matrix: &'a Matrix) -> Self {
         match matrix.layout {
             Layout::F32 | Layout::F16 | Layout::BF16 => Self::Floats,
-            Layout::Codes(kernel) => Self::Rounded(Rounding::of(KERNELS[kernel])),
+            Layout::Codes(kernel) => Self::Rounded(Rounding::of(KERNELS[kernel], matrix.is_crossed)),
             Layout::Rotated(rotated) => {
                 Self::Rotated { bits: rotated.bits, balance: matrix.balance.as_deref() }
             }

@@ -20,13 +20,18 @@
 //!             for run in scratch:
 //!                 multiply_run(run, tile)
 //! ```
+//!
+//! On a CPU with AMX, `int/tiles.rs` multiplies those unpacked chunks.
+
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod tiles;
 
 use bytemuck::cast_slice;
 use redpoll_core::{Table, blocks::RUN};
 
 use super::{
     ahead::{Ahead, Pace},
-    layout::{Codes, KERNELS},
+    layout::{Codes, KERNELS, with_kernel},
     packed::Packed,
     panels::Panels,
     rounding::{CHUNK_RUNS, InputRun, Inputs},
@@ -34,6 +39,7 @@ use super::{
     tile::{Sums, Tile, sweep},
 };
 use crate::{
+    Isa,
     isa::{Simd, prefetch},
     memory::Line,
 };
@@ -50,10 +56,27 @@ const fn few_tokens<S: Simd>(layout: Codes) -> usize {
     }
 }
 
-/// Adds the products of `panels`, which are for kernel `K`, with their inputs to `sums`: the first
+/// Adds the products of `panels`, which are for `kernel`, with their inputs to `sums`: the first
 /// panel's for each token, then the next's.
+pub(super) fn multiply(
+    isa: Isa,
+    kernel: usize,
+    panels: &Panels<'_>,
+    table: &Table,
+    sums: &mut [Sums],
+    scratch: &mut [Line],
+) {
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    if panels.tokens() > tiles::FEW_TOKENS
+        && let Some(amx) = isa.amx()
+    {
+        return with_kernel!(kernel, K => tiles::multiply::<K>(amx, panels, table, sums, scratch));
+    }
+    dispatch_dot!(isa, |s| with_kernel!(kernel, K => in_vectors::<_, K>(s, panels, table, sums, scratch)));
+}
+
 #[inline(never)]
-pub(super) fn multiply<S: Simd, const K: usize>(
+fn in_vectors<S: Simd, const K: usize>(
     s: S,
     panels: &Panels<'_>,
     table: &Table,
@@ -78,20 +101,32 @@ pub(super) fn multiply<S: Simd, const K: usize>(
             return sweep(s, &Runs { chunk: packed, len, ahead }, inputs, sums);
         }
         let ahead = Ahead::new(chunk.weights, chunk.upcoming, (1 + tiles) * len);
-        let run_lines = const { Packed::<K>::ARITHMETIC.unpacked_lines() };
-        let unpacked = &mut scratch[..len * run_lines];
-        s.enter(
-            #[inline(always)]
-            || {
-                let run_lines = const { Packed::<K>::ARITHMETIC.unpacked_lines() };
-                for (index, lines) in unpacked.chunks_exact_mut(run_lines).enumerate() {
-                    ahead.step();
-                    unpack_run(s, packed.run(index), lines);
-                }
-            },
-        );
+        let unpacked = unpack_chunk(s, &packed, len, &ahead, scratch);
         unpacked_kernel::<S>(Packed::<K>::ARITHMETIC)(s, unpacked, ahead, inputs, sums);
     });
+}
+
+/// Writes the first `runs` of `chunk` to `scratch`, as [`Unpacked`] ones.
+#[inline(always)]
+fn unpack_chunk<'a, S: Simd, C: Chunk>(
+    s: S,
+    chunk: &C,
+    runs: usize,
+    ahead: &Ahead,
+    scratch: &'a mut [Line],
+) -> &'a [Line] {
+    let unpacked = &mut scratch[..runs * C::Run::ARITHMETIC.unpacked_lines()];
+    s.enter(
+        #[inline(always)]
+        || {
+            let run_lines = const { C::Run::ARITHMETIC.unpacked_lines() };
+            for (index, lines) in unpacked.chunks_exact_mut(run_lines).enumerate() {
+                ahead.step();
+                unpack_run(s, chunk.run(index), lines);
+            }
+        },
+    );
+    unpacked
 }
 
 /// Takes a run of each panel in turn, straight from memory, to all of a few tokens.
@@ -162,8 +197,7 @@ fn sweep_unpacked<S: Simd, const SIGNED: bool, const MINIMUM: bool, const GROUPS
     sums: &mut [Sums],
 ) {
     let chunk = Unpacked::<SIGNED, MINIMUM, GROUPS, WIDE>(lines);
-    let len = lines.len() / Unpacked::<SIGNED, MINIMUM, GROUPS, WIDE>::ARITHMETIC.unpacked_lines();
-    sweep(s, &Runs { chunk, len, ahead }, inputs, sums);
+    sweep(s, &Runs { chunk, len: chunk.runs(), ahead }, inputs, sums);
 }
 
 /// Consecutive runs of one panel.
@@ -197,6 +231,15 @@ impl<const SIGNED: bool, const MINIMUM: bool, const GROUPS: usize, const WIDE: b
     fn run(&self, index: usize) -> Self {
         let run_lines = Self::ARITHMETIC.unpacked_lines();
         Self(&self.0[index * run_lines..][..run_lines])
+    }
+}
+
+impl<const SIGNED: bool, const MINIMUM: bool, const GROUPS: usize, const WIDE: bool>
+    Unpacked<'_, SIGNED, MINIMUM, GROUPS, WIDE>
+{
+    #[inline(always)]
+    fn runs(self) -> usize {
+        self.0.len() / Self::ARITHMETIC.unpacked_lines()
     }
 }
 

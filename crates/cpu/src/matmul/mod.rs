@@ -100,7 +100,8 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
 
     let memory = &*memory;
     let blocks = rows.div_ceil(TASK_TOKENS);
-    let block_rows = rows.div_ceil(blocks);
+    // Whole tiles of AMX, so that only the last block has tokens left over.
+    let block_rows = rows.div_ceil(blocks).next_multiple_of(16);
     cpu.pool.run_with_scratch(blocks * tasks, SCRATCH_LINES, |index, scratch| {
         let block = index / tasks;
         let task = index % tasks;
@@ -210,11 +211,9 @@ fn multiply(isa: Isa, matrix: &Matrix, panels: &Panels<'_>, sums: &mut [Sums], s
         Layout::F16 => dispatch!(isa, |s| float::multiply_panels::<_, float::F16>(s, panels, sums)),
         Layout::BF16 => dispatch!(isa, |s| float::multiply_panels::<_, float::BF16>(s, panels, sums)),
         Layout::Rotated(rotated) => rotated::multiply(isa, rotated.bits, panels, sums, scratch),
-        Layout::Codes(kernel) if matrix.is_crossed && panels.count == STREAMS => dispatch_dot!(isa, |s| {
-            with_kernel!(kernel, K => sparse::multiply::<_, K>(s, panels, matrix.table(), sums, scratch))
-        }),
-        Layout::Codes(kernel) => dispatch_dot!(isa, |s| {
-            with_kernel!(kernel, K => int::multiply::<_, K>(s, panels, matrix.table(), sums, scratch))
-        }),
+        Layout::Codes(kernel) if matrix.is_crossed && panels.count == STREAMS => {
+            with_kernel!(kernel, K => sparse::multiply::<K>(isa, panels, matrix.table(), sums, scratch));
+        }
+        Layout::Codes(kernel) => int::multiply(isa, kernel, panels, matrix.table(), sums, scratch),
     }
 }

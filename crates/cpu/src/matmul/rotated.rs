@@ -32,7 +32,7 @@ use super::{
     packed::load_codes,
     panels::Panels,
     run::for_each_quad,
-    tile::{Sums, Tile, passes, sweep},
+    tile::{Halves, InPasses, Sums, Tile, passes, sweep},
 };
 use crate::{
     Isa,
@@ -92,7 +92,7 @@ fn in_vectors<S: Simd, const BITS: usize>(
         let ahead = |steps| Ahead::new(part.weights, part.upcoming, steps);
         if const { BITS == 8 } {
             let tile = Bytes::<true> { chunk, ahead: ahead(steps(bytes_tokens::<S>())) };
-            sweep(s, &tile, inputs, sums);
+            sweep(s, &InPasses(tile), inputs, sums);
         } else if const { S::SHORT_SUMS } {
             let ahead = ahead(chunk.groups() + steps(S::TILES.int_tokens));
             let chunk = chunk.unpacked::<S, BITS>(s, &ahead, scratch);
@@ -100,7 +100,7 @@ fn in_vectors<S: Simd, const BITS: usize>(
         } else {
             let ahead = ahead(chunk.groups() + steps(bytes_tokens::<S>()));
             let chunk = chunk.multiplied_out::<S, BITS>(s, S::SIGNED_OFFSET, &ahead, scratch);
-            sweep(s, &Bytes::<false> { chunk, ahead }, inputs, sums);
+            sweep(s, &InPasses(Bytes::<false> { chunk, ahead }), inputs, sums);
         }
     });
 }
@@ -259,32 +259,12 @@ const fn bytes_tokens<S: Simd>() -> usize {
     if S::SHORT_SUMS { S::TILES.int_tokens } else { S::TILES.float_tokens }
 }
 
-impl<S: Simd, const SIGNED: bool> Tile<S> for Bytes<'_, SIGNED> {
+impl<S: Simd, const SIGNED: bool> Halves<S> for Bytes<'_, SIGNED> {
     type Inputs = Inputs;
     const TOKENS: usize = bytes_tokens::<S>();
-    const LEFT_OVER: usize = 8;
 
     #[inline(always)]
-    fn multiply<const T: usize>(&self, s: S, inputs: &[Inputs; T], sums: &mut [Sums; T]) {
-        if const { passes::<S>(T) == 1 } {
-            s.enter(
-                #[inline(always)]
-                || self.multiply_halves::<S, 2, T>(s, 0, inputs, sums),
-            );
-        } else {
-            for half in 0..2 {
-                s.enter(
-                    #[inline(always)]
-                    || self.multiply_halves::<S, 1, T>(s, half, inputs, sums),
-                );
-            }
-        }
-    }
-}
-
-impl<const SIGNED: bool> Bytes<'_, SIGNED> {
-    #[inline(always)]
-    fn multiply_halves<S: Simd, const H: usize, const T: usize>(
+    fn multiply<const H: usize, const T: usize>(
         &self,
         s: S,
         first_half: usize,

@@ -1,6 +1,6 @@
 //! Rounds a token's inputs to 8 bits, for a product with quantized weights.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 
 use super::layout::{Codes, Meaning, QUADS};
 use crate::{
@@ -20,6 +20,8 @@ pub(super) struct Rounding {
     codes: Kind,
     /// Scales in a run of the weights.
     groups: usize,
+    /// Whether the weights skip zeros, and so need [`InputRun::live`].
+    marks_live: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,13 +35,13 @@ enum Kind {
 }
 
 impl Rounding {
-    pub fn of(layout: Codes) -> Self {
+    pub fn of(layout: Codes, marks_live: bool) -> Self {
         let codes = match layout.meaning {
             Meaning::FromMinimum => Kind::FromMinimum,
             Meaning::Centred if layout.bits < 8 => Kind::Centred { zero: 1 << (layout.bits - 1) },
             Meaning::Centred | Meaning::Table => Kind::Signed,
         };
-        Self { codes, groups: layout.scales.groups() }
+        Self { codes, groups: layout.scales.groups(), marks_live }
     }
 }
 
@@ -50,7 +52,7 @@ pub(super) struct InputRun {
     pub quads: [i32; QUADS],
     pub scale: f32,
     /// For each group, the bits of its [`InputRun::total`] if the weights have a minimum, and otherwise
-    /// its [`InputRun::start`].
+    /// its [`InputRun::start`]. A run of one group may have [`InputRun::live`] in the second.
     terms: [i32; 2],
 }
 
@@ -68,13 +70,21 @@ impl InputRun {
         // A maximum can pass over a NaN, and a byte cannot hold one. The sum has it, and the scale
         // takes it to every output.
         let scale = if sum.is_nan() { sum } else { largest * (1.0 / 127.0) };
+        let bytes = [low.to_i8(), high.to_i8()];
         let terms = if rounding.groups == 2 {
             let first_sum = low.sum();
             [term(s, low, first_sum, scale, rounding), term(s, high, sum - first_sum, scale, rounding)]
         } else {
-            [term(s, low + high, sum, scale, rounding), 0]
+            let live = if rounding.marks_live { s.nonzero_bits(&cast(bytes)) } else { 0 };
+            [term(s, low + high, sum, scale, rounding), live as i32]
         };
-        Self { quads: bytemuck::cast([low.to_i8(), high.to_i8()]), scale, terms }
+        Self { quads: cast(bytes), scale, terms }
+    }
+
+    /// Bit `i` is set if rounded input `i` is not zero.
+    #[inline(always)]
+    pub fn live(&self) -> u32 {
+        self.terms[1] as u32
     }
 
     /// The sum of a group's rounded inputs, which multiplies a minimum.

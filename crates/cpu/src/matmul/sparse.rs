@@ -16,7 +16,7 @@
 //!
 //! With many tokens or few zeros, each chunk is uncrossed in the cache and takes the dense product.
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 use redpoll_core::{Scales, Table, blocks::RUN};
 
 use super::{
@@ -24,7 +24,7 @@ use super::{
     int,
     layout::{Codes, KERNELS},
     packed::Packed,
-    panels::Panels,
+    panels::{Panels, STREAMED_TOKENS},
     rounding::{CHUNK_RUNS, InputRun, Inputs},
     run::{Run, add_group},
     tile::Sums,
@@ -59,7 +59,7 @@ pub(super) fn interleave_panels(isa: Isa, layout: Codes, mut panels: [&mut [Line
     dispatch!(isa, |s| for run in 0..runs {
         let first = layout.lines(run) + layout.first_code_line(run);
         for at in first..first + layout.code_lines() {
-            let mut lines = load_four(s, [0, 1, 2, 3].map(|panel| &panels[panel][at]));
+            let mut lines = load_four(s, |panel| &panels[panel][at]);
             for _ in 0..times {
                 lines = s.interleave(lines);
             }
@@ -71,33 +71,27 @@ pub(super) fn interleave_panels(isa: Isa, layout: Codes, mut panels: [&mut [Line
 }
 
 #[inline(always)]
-fn load_four<S: Simd>(s: S, [a, b, c, d]: [&Line; 4]) -> [S::Ints; 4] {
-    [s.load_bytes(&a.0), s.load_bytes(&b.0), s.load_bytes(&c.0), s.load_bytes(&d.0)]
+fn load_four<'a, S: Simd>(s: S, line: impl Fn(usize) -> &'a Line) -> [S::Ints; 4] {
+    [s.load_bytes(&line(0).0), s.load_bytes(&line(1).0), s.load_bytes(&line(2).0), s.load_bytes(&line(3).0)]
 }
 
 /// [`int::multiply`] for four crossed `panels`.
 #[inline(never)]
-pub(super) fn multiply<S: Simd, const K: usize>(
-    s: S,
+pub(super) fn multiply<const K: usize>(
+    isa: Isa,
     panels: &Panels<'_>,
     table: &Table,
     sums: &mut [Sums],
     scratch: &mut [Line],
 ) {
     if const { KERNELS[K].can_be_crossed() } {
-        let (own, for_dense) = scratch.split_at_mut(SCRATCH_LINES);
-        if let Some(live) = find_live(s, panels, cast_slice_mut(own)) {
-            return s.enter(
-                #[inline(always)]
-                || skip_zeros::<S, K>(s, panels, live, table, sums),
-            );
+        if dispatch!(isa, |_s| skipping_pays(panels)) {
+            return dispatch_dot!(isa, |s| skip_zeros::<_, K>(s, panels, table, sums));
         }
+        let (own, for_dense) = scratch.split_at_mut(SCRATCH_LINES);
         for index in 0..panels.input.chunks() {
-            let copy = s.enter(
-                #[inline(always)]
-                || uncross(s, const { KERNELS[K] }, panels.chunk_lines(index), own),
-            );
-            int::multiply::<S, K>(s, &panels.with_chunk_in(index, copy), table, sums, for_dense);
+            let copy = dispatch!(isa, |s| uncross(s, const { KERNELS[K] }, panels.chunk_lines(index), own));
+            int::multiply(isa, K, &panels.with_chunk_in(index, copy), table, sums, for_dense);
         }
     }
 }
@@ -120,7 +114,7 @@ fn uncross<'a, S: Simd>(
         }
         done = first + layout.code_lines();
         for at in first..done {
-            let lines = s.interleave(load_four(s, [0, 1, 2, 3].map(|panel| &crossed[panel][at])));
+            let lines = s.interleave(load_four(s, |panel| &crossed[panel][at]));
             for panel in 0..STREAMS {
                 copy[panel * len + at].0 = s.to_bytes(lines[panel]);
             }
@@ -129,42 +123,33 @@ fn uncross<'a, S: Simd>(
     copy
 }
 
-/// For each run and each token, a bit for each input that is not zero. `None` if skipping would not pay.
-fn find_live<'a, S: Simd>(s: S, panels: &Panels<'_>, scratch: &'a mut [u32]) -> Option<&'a [u32]> {
+/// Whether the tokens have few enough live inputs between them.
+#[inline(always)]
+fn skipping_pays(panels: &Panels<'_>) -> bool {
     let tokens = panels.input.rows;
-    if tokens > super::panels::STREAMED_TOKENS {
-        return None;
+    if tokens > STREAMED_TOKENS {
+        return false;
     }
-    let live = scratch.get_mut(..panels.columns() / RUN * tokens)?;
     let inputs: &[Inputs] = cast_slice(panels.all_inputs());
-    let mut count = 0;
-    s.enter(
-        #[inline(always)]
-        || {
-            for (run, live) in live.chunks_exact_mut(tokens).enumerate() {
-                for (live, inputs) in live.iter_mut().zip(&inputs[run / CHUNK_RUNS * tokens..]) {
-                    *live = s.nonzero_bits(&cast(inputs[run % CHUNK_RUNS].quads));
-                    count += live.count_ones() as usize;
-                }
-            }
-        },
-    );
-    (count <= MOST_LIVE * panels.columns()).then_some(live)
+    let runs = panels.columns() / RUN;
+    let mut live = 0;
+    for (chunk, inputs) in inputs.chunks_exact(tokens).enumerate() {
+        let chunk_runs = CHUNK_RUNS.min(runs - chunk * CHUNK_RUNS);
+        for inputs in inputs {
+            live += inputs[..chunk_runs].iter().map(|run| run.live().count_ones() as usize).sum::<usize>();
+        }
+    }
+    live <= MOST_LIVE * panels.columns()
 }
 
 #[inline(always)]
-fn skip_zeros<S: Simd, const K: usize>(
-    s: S,
-    panels: &Panels<'_>,
-    live: &[u32],
-    table: &Table,
-    sums: &mut [Sums],
-) {
+fn skip_zeros<S: Simd, const K: usize>(s: S, panels: &Panels<'_>, table: &Table, sums: &mut [Sums]) {
     let tokens = panels.input.rows;
     let runs = panels.columns() / RUN;
     let inputs: &[Inputs] = cast_slice(panels.all_inputs());
     let crossed = Crossed::<K> { lines: panels.lines, stride: panels.stride };
-    let live_in_any = |run: usize| live[run * tokens..][..tokens].iter().fold(0, |any, live| any | live);
+    let input_of = |run: usize, token: usize| &inputs[run / CHUNK_RUNS * tokens + token][run % CHUNK_RUNS];
+    let live_in_any = |run: usize| (0..tokens).fold(0, |any, token| any | input_of(run, token).live());
     for run in 0..RUNS_AHEAD.min(runs) {
         crossed.fetch(run, live_in_any(run));
     }
@@ -173,8 +158,8 @@ fn skip_zeros<S: Simd, const K: usize>(
             crossed.fetch(run + RUNS_AHEAD, live_in_any(run + RUNS_AHEAD));
         }
         for token in 0..tokens {
-            let input = &inputs[run / CHUNK_RUNS * tokens + token][run % CHUNK_RUNS];
-            let wholes = crossed.wholes(s, run, input, live[run * tokens + token]);
+            let input = input_of(run, token);
+            let wholes = crossed.wholes(s, run, input);
             for panel in 0..STREAMS {
                 let factors = Packed::<K>::of(&panels.lines[panel * panels.stride..], run, table);
                 for half in 0..2 {
@@ -234,9 +219,10 @@ impl<const K: usize> Crossed<'_, K> {
         }
     }
 
-    /// The integer sums of `run` with the `live` ones of a token's inputs, for each half of each panel.
+    /// The integer sums of `run` with the live ones of a token's inputs, for each half of each panel.
     #[inline(always)]
-    fn wholes<S: Simd>(&self, s: S, run: usize, input: &InputRun, mut live: u32) -> [[S::Ints; 2]; STREAMS] {
+    fn wholes<S: Simd>(&self, s: S, run: usize, input: &InputRun) -> [[S::Ints; 2]; STREAMS] {
+        let mut live = input.live();
         let values: &[u8; RUN] = bytemuck::cast_ref(&input.quads);
         let start = if const { Self::LAYOUT.has_minimum() } { 0 } else { input.start(0) };
         let mut wholes = [[s.splat_int(start); 2]; STREAMS];
@@ -253,7 +239,7 @@ impl<const K: usize> Crossed<'_, K> {
             }
             let four = s.splat_int(four);
             for part in 0..Self::INPUT_LINES {
-                let codes = s.interleave(load_four(s, lines.map(|line| &self.lines[line + part])));
+                let codes = s.interleave(load_four(s, |place| &self.lines[lines[place] + part]));
                 for (whole, codes) in wholes.iter_mut().zip(codes) {
                     if const { Self::LAYOUT.bits == 8 } {
                         whole[part] = s.dot_signed(whole[part], codes, four);

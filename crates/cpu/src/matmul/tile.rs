@@ -24,6 +24,47 @@ pub(super) const fn passes<S: Simd>(tokens: usize) -> usize {
     if S::TILES.roomy || tokens <= 2 { 1 } else { 2 }
 }
 
+/// A [`Tile`] that keeps its sums in registers through all its columns, for one half of the panel or both.
+pub(super) trait Halves<S: Simd> {
+    type Inputs;
+    const TOKENS: usize;
+
+    /// Adds to `sums` the products of `H` halves of the panel, from `first_half` on.
+    fn multiply<const H: usize, const T: usize>(
+        &self,
+        s: S,
+        first_half: usize,
+        inputs: &[Self::Inputs; T],
+        sums: &mut [Sums; T],
+    );
+}
+
+/// Runs [`Halves`] in as many [`passes`] as the registers need.
+pub(super) struct InPasses<K>(pub K);
+
+impl<S: Simd, K: Halves<S>> Tile<S> for InPasses<K> {
+    type Inputs = K::Inputs;
+    const TOKENS: usize = K::TOKENS;
+    const LEFT_OVER: usize = 8;
+
+    #[inline(always)]
+    fn multiply<const T: usize>(&self, s: S, inputs: &[K::Inputs; T], sums: &mut [Sums; T]) {
+        if const { passes::<S>(T) == 1 } {
+            s.enter(
+                #[inline(always)]
+                || self.0.multiply::<2, T>(s, 0, inputs, sums),
+            );
+        } else {
+            for half in 0..2 {
+                s.enter(
+                    #[inline(always)]
+                    || self.0.multiply::<1, T>(s, half, inputs, sums),
+                );
+            }
+        }
+    }
+}
+
 /// Multiplies `tile` with every token, in the largest tiles that fit.
 #[inline(always)]
 pub(super) fn sweep<S: Simd, K: Tile<S>>(s: S, tile: &K, mut inputs: &[K::Inputs], mut sums: &mut [Sums]) {

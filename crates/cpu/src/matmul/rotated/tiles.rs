@@ -34,7 +34,7 @@ pub(super) fn multiply<const BITS: usize>(
 ) {
     let s = amx.vectors();
     let tokens = panels.tokens();
-    let mut tiles = amx.configure(tokens.min(TILE_ROWS));
+    let mut tiles = amx.configure(tokens.min(TILE_ROWS), GROUP);
     panels.for_each_chunk(sums, |part, sums| {
         let mut chunk = Chunk::new(BITS, part.weights, part.columns);
         let passes = tokens.div_ceil(2 * TILE_ROWS) + usize::from(BITS < 8);
