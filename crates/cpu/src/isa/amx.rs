@@ -42,7 +42,7 @@ impl Amx {
 
     /// Sets this thread's tiles up for `rows` of inputs, with `depth` bytes of each in one product.
     pub fn configure(self, rows: usize, depth: usize) -> Tiles {
-        assert!((1..=TILE_ROWS).contains(&rows) && [16, 32, 64].contains(&depth));
+        assert!((1..=TILE_ROWS).contains(&rows) && [32, 64].contains(&depth));
         // The palette, then from byte 16 each tile's bytes in a row, then from byte 48 its rows.
         let mut config = Line::ZERO;
         config.0[0] = 1;
@@ -101,25 +101,31 @@ impl Tiles {
         // SAFETY: the tiles are configured, and each load reads at most 64 bytes of each row, within the slice that it was given.
         unsafe {
             asm!(
-                "tileloadd tmm6, [{weights} + {pair}]",
                 "tileloaddt1 tmm4, [{inputs} + {stride}]",
-                "tdpbssd tmm0, tmm4, tmm6",
-                "tileloadd tmm7, [{weights} + {pair} + 64]",
-                "tdpbssd tmm1, tmm4, tmm7",
-                weights = in(reg) weights,
-                pair = in(reg) 2 * Line::BYTES,
                 inputs = in(reg) start(first),
                 stride = in(reg) size_of::<T>(),
                 options(nostack, readonly, preserves_flags),
             );
+            self.load_weights::<0>(weights);
             if let Some(second) = second {
                 asm!(
                     "tileloaddt1 tmm5, [{inputs} + {stride}]",
-                    "tdpbssd tmm2, tmm5, tmm6",
-                    "tdpbssd tmm3, tmm5, tmm7",
                     inputs = in(reg) start(second),
                     stride = in(reg) size_of::<T>(),
                     options(nostack, readonly, preserves_flags),
+                );
+            }
+            self.load_weights::<1>(weights);
+            asm!(
+                "tdpbssd tmm0, tmm4, tmm6",
+                "tdpbssd tmm1, tmm4, tmm7",
+                options(nostack, nomem, preserves_flags)
+            );
+            if second.is_some() {
+                asm!(
+                    "tdpbssd tmm2, tmm5, tmm6",
+                    "tdpbssd tmm3, tmm5, tmm7",
+                    options(nostack, nomem, preserves_flags)
                 );
             }
         }
@@ -165,21 +171,33 @@ impl Tiles {
         }
     }
 
-    /// Starts the product of those inputs with the even lines of `weights` (`HALF` 0), or with the odd.
+    /// Takes the even lines of `weights` (`HALF` 0) or the odd, which are signed bytes.
     #[inline(always)]
-    pub fn multiply_half<const HALF: usize>(&mut self, weights: &[Line]) {
+    pub fn load_weights<const HALF: usize>(&mut self, weights: &[Line]) {
         assert!(HALF < 2 && weights.len() == 2 * self.depth / 4);
         // SAFETY: the tiles are configured, and the load reads every other line of `weights`.
         unsafe {
             asm!(
-                "tilezero tmm{sums}",
                 "tileloadd tmm{half}, [{weights} + {pair}]",
-                "tdpbssd tmm{sums}, tmm4, tmm{half}",
-                sums = const HALF,
                 half = const 6 + HALF,
                 weights = in(reg) weights.as_ptr().wrapping_add(HALF),
                 pair = in(reg) 2 * Line::BYTES,
                 options(nostack, readonly, preserves_flags),
+            );
+        }
+    }
+
+    /// Starts the product of those inputs with one half of those weights.
+    #[inline(always)]
+    pub fn multiply_half<const HALF: usize>(&mut self) {
+        // SAFETY: the tiles are configured.
+        unsafe {
+            asm!(
+                "tilezero tmm{sums}",
+                "tdpbssd tmm{sums}, tmm4, tmm{half}",
+                sums = const HALF,
+                half = const 6 + HALF,
+                options(nostack, nomem, preserves_flags),
             );
         }
     }

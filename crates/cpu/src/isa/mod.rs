@@ -126,7 +126,20 @@ impl Isa {
         fn name_of<S: Simd>(_: S) -> &'static str {
             S::NAME
         }
-        if self == self.without_tiles() { dispatch_dot!(self, |simd| name_of(simd)) } else { "avx512-amx" }
+        if self.has_tiles() { "avx512-amx" } else { dispatch_dot!(self, |simd| name_of(simd)) }
+    }
+
+    pub(crate) fn has_tiles(self) -> bool {
+        self != self.without_tiles()
+    }
+
+    /// Whether one register holds a whole vector.
+    pub(crate) fn has_wide_vectors(self) -> bool {
+        match self.without_dot().0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => true,
+            _ => false,
+        }
     }
 
     /// Its tiles, if it has them and the system lets them be used.

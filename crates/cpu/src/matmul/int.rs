@@ -30,13 +30,14 @@ use bytemuck::cast_slice;
 use redpoll_core::{Table, blocks::RUN};
 
 use super::{
-    ahead::{Ahead, Pace},
+    ahead::{Ahead, Pace, STREAMS},
     layout::{Codes, KERNELS, with_kernel},
     packed::Packed,
     panels::Panels,
     rounding::{CHUNK_RUNS, InputRun, Inputs},
     run::{Arithmetic, Run, Unpacked, multiply_run, unpack_run},
-    tile::{Sums, Tile, sweep},
+    sparse,
+    tile::{Sums, Tile, in_small_tiles, sweep},
 };
 use crate::{
     Isa,
@@ -56,6 +57,14 @@ const fn few_tokens<S: Simd>(layout: Codes) -> usize {
     }
 }
 
+/// Whether `tokens` are few enough to take each run as it arrives. Only then may panels be crossed.
+pub(super) fn are_few(isa: Isa, kernel: usize, tokens: usize) -> bool {
+    fn most<S: Simd>(_: S, layout: Codes) -> usize {
+        few_tokens::<S>(layout)
+    }
+    tokens <= dispatch_dot!(isa, |s| most(s, KERNELS[kernel]))
+}
+
 /// Adds the products of `panels`, which are for `kernel`, with their inputs to `sums`: the first
 /// panel's for each token, then the next's.
 pub(super) fn multiply(
@@ -67,7 +76,7 @@ pub(super) fn multiply(
     scratch: &mut [Line],
 ) {
     #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-    if panels.tokens() > tiles::FEW_TOKENS
+    if tiles::pay_for(KERNELS[kernel], panels.tokens())
         && let Some(amx) = isa.amx()
     {
         return with_kernel!(kernel, K => tiles::multiply::<K>(amx, panels, table, sums, scratch));
@@ -87,7 +96,7 @@ fn in_vectors<S: Simd, const K: usize>(
     {
         return s.enter(
             #[inline(always)]
-            || run_by_run::<S, K>(s, panels, table, sums),
+            || run_by_run::<S, K>(s, panels, table, sums, scratch),
         );
     }
     panels.for_each_chunk(sums, |chunk, sums| {
@@ -131,40 +140,36 @@ fn unpack_chunk<'a, S: Simd, C: Chunk>(
 
 /// Takes a run of each panel in turn, straight from memory, to all of a few tokens.
 #[inline(always)]
-fn run_by_run<S: Simd, const K: usize>(s: S, panels: &Panels<'_>, table: &Table, sums: &mut [Sums]) {
+fn run_by_run<S: Simd, const K: usize>(
+    s: S,
+    panels: &Panels<'_>,
+    table: &Table,
+    sums: &mut [Sums],
+    scratch: &mut [Line],
+) {
     let run_bytes = const { KERNELS[K].lines(8) * Line::BYTES / 8 };
     let Panels { lines, stride, count, .. } = *panels;
     let tokens = panels.input.rows;
     let all_inputs: &[Inputs] = cast_slice(panels.all_inputs());
     let mut pace = Pace::new(panels.upcoming(panels.lead()));
+    let is_crossed = const { KERNELS[K].can_be_crossed() } && panels.is_crossed;
+    let (uncrossed, _) = scratch.split_at_mut(STREAMS * KERNELS[K].code_lines());
     for index in 0..panels.columns() / RUN {
+        if is_crossed {
+            sparse::uncross_run(s, const { KERNELS[K] }, panels, index, uncrossed);
+        }
         let chunk_inputs = &all_inputs[index / CHUNK_RUNS * tokens..][..tokens];
         let at = index % CHUNK_RUNS;
         for stream in 0..count {
             pace.fetch(run_bytes);
-            let run = Packed::<K>::of(&lines[stream * stride..], index, table);
-            let mut inputs = chunk_inputs;
-            let mut sums = &mut sums[stream * tokens..][..tokens];
-            if const { few_tokens::<S>(KERNELS[K]) >= 4 } {
-                let (tiles, other_inputs) = inputs.as_chunks::<4>();
-                let (tile_sums, other_sums) = sums.as_chunks_mut::<4>();
-                for (inputs, sums) in tiles.iter().zip(tile_sums) {
-                    multiply_run(s, run, inputs, at, sums);
-                }
-                inputs = other_inputs;
-                sums = other_sums;
+            let mut run = Packed::<K>::of(&lines[stream * stride..], index, table);
+            if is_crossed {
+                run = run.with_codes(&uncrossed[stream * KERNELS[K].code_lines()..]);
             }
-            macro_rules! last_tile {
-                ($($tokens:literal)*) => {$(
-                    if const { few_tokens::<S>(KERNELS[K]) >= $tokens }
-                        && let (Ok(inputs), Ok(sums)) = (inputs.try_into(), (&mut *sums).try_into())
-                    {
-                        multiply_run::<S, _, $tokens>(s, run, inputs, at, sums);
-                        continue;
-                    }
-                )*};
-            }
-            last_tile!(1 2 3);
+            let sums = &mut sums[stream * tokens..][..tokens];
+            in_small_tiles!(few_tokens::<S>(KERNELS[K]), chunk_inputs, sums, |inputs, sums| {
+                multiply_run(s, run, inputs, at, sums)
+            });
         }
     }
 }

@@ -16,6 +16,7 @@ mod rounding;
 mod run;
 mod sparse;
 mod tile;
+mod tuning;
 
 use std::ops::Range;
 
@@ -30,6 +31,7 @@ use self::{
     panels::{Panels, Places},
     rounding::CHUNK_RUNS,
     run::MOST_UNPACKED_LINES,
+    tuning::{MOST_TASK_TOKENS, Tuning},
 };
 pub(crate) use self::{
     ahead::Upcoming,
@@ -45,16 +47,13 @@ use crate::{
     memory::{Line, grown},
 };
 
-/// The most tokens in a task: enough to hide unpacking the weights, and few enough that their
-/// inputs stay in the second-level cache.
-const TASK_TOKENS: usize = 128;
 /// The least work in a task, as lines of weights times tokens: a microsecond or so.
 const TASK_LINES: usize = 256;
 
 /// Rows of the output that are fetched early. They lie too far apart for the CPU to foresee.
 const ROWS_AHEAD: usize = 12;
 
-const SUMS_LINES: usize = STREAMS * TASK_TOKENS * size_of::<Sums>() / Line::BYTES;
+const SUMS_LINES: usize = STREAMS * MOST_TASK_TOKENS * size_of::<Sums>() / Line::BYTES;
 const SCRATCH_LINES: usize = SUMS_LINES + sparse::SCRATCH_LINES + CHUNK_RUNS * MOST_UNPACKED_LINES;
 const _: () = assert!(SUMS_LINES + rotated::SCRATCH_LINES <= SCRATCH_LINES);
 
@@ -86,9 +85,11 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
     let mut inputs = DistinctInputs::default();
     let mut projections: [Option<Projection<'_>>; MAX_GROUP] = Default::default();
     let mut tasks = 0;
+    let tuning = Tuning::of(cpu.isa, cpu.running_threads);
     for (linear, slot) in group.iter_mut().zip(&mut projections) {
         let input = inputs.find_or_add(linear.input, linear.matrix);
-        tasks = slot.insert(Projection::new(linear, input, tasks, cpu.running_threads)).tasks.end;
+        let places = Places::new(linear.matrix, &input, tuning, cpu.running_threads);
+        tasks = slot.insert(Projection::new(linear, input, places, tasks)).tasks.end;
     }
     let rows = inputs.rows();
     if rows == 0 {
@@ -99,7 +100,7 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
     inputs.write(isa, &mut cpu.pool, memory);
 
     let memory = &*memory;
-    let blocks = rows.div_ceil(TASK_TOKENS);
+    let blocks = rows.div_ceil(tuning.task_tokens);
     // Whole tiles of AMX, so that only the last block has tokens left over.
     let block_rows = rows.div_ceil(blocks).next_multiple_of(16);
     cpu.pool.run_with_scratch(blocks * tasks, SCRATCH_LINES, |index, scratch| {
@@ -117,12 +118,16 @@ pub(crate) fn linear(cpu: &mut Cpu, group: &mut [Linear<'_, Cpu>]) {
 }
 
 impl<'a> Projection<'a> {
-    fn new(linear: &'a mut Linear<'_, Cpu>, input: Prepared<'a>, first_task: usize, threads: usize) -> Self {
+    fn new(
+        linear: &'a mut Linear<'_, Cpu>,
+        input: Prepared<'a>,
+        places: Places<'a>,
+        first_task: usize,
+    ) -> Self {
         let matrix = linear.matrix;
         assert_eq!(input.columns, matrix.columns);
         let is_shaped = |buffer: &Buffer| (buffer.rows(), buffer.width()) == (input.rows, matrix.rows);
         assert!((!linear.accumulate || is_shaped(linear.output)) && linear.gate.is_none_or(is_shaped));
-        let places = Places::new(matrix, &input, threads);
         let places_per_task = TASK_LINES.div_ceil(places.most_lines() * input.rows.max(1));
         Self {
             matrix,
@@ -211,7 +216,7 @@ fn multiply(isa: Isa, matrix: &Matrix, panels: &Panels<'_>, sums: &mut [Sums], s
         Layout::F16 => dispatch!(isa, |s| float::multiply_panels::<_, float::F16>(s, panels, sums)),
         Layout::BF16 => dispatch!(isa, |s| float::multiply_panels::<_, float::BF16>(s, panels, sums)),
         Layout::Rotated(rotated) => rotated::multiply(isa, rotated.bits, panels, sums, scratch),
-        Layout::Codes(kernel) if matrix.is_crossed && panels.count == STREAMS => {
+        Layout::Codes(kernel) if panels.is_crossed => {
             with_kernel!(kernel, K => sparse::multiply::<K>(isa, panels, matrix.table(), sums, scratch));
         }
         Layout::Codes(kernel) => int::multiply(isa, kernel, panels, matrix.table(), sums, scratch),

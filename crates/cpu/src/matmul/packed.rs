@@ -178,6 +178,12 @@ impl<'a, const K: usize> Packed<'a, K> {
         }
     }
 
+    /// The same run with other lines of `codes`.
+    #[inline(always)]
+    pub fn with_codes(self, codes: &'a [Line]) -> Self {
+        Self { codes: &codes[..Self::LAYOUT.code_lines()], ..self }
+    }
+
     /// The small factors on one `side` of their line.
     #[inline(always)]
     fn small<S: Simd>(self, s: S, side: usize, half: usize) -> S::Floats {

@@ -6,13 +6,10 @@ use super::{
     Matrix, Sums,
     ahead::{STREAMS, Upcoming},
     inputs::Prepared,
+    tuning::Tuning,
 };
 use crate::memory::Line;
 
-/// More tokens than this wait for arithmetic, not for memory, and gain nothing from streams.
-pub(super) const STREAMED_TOKENS: usize = 8;
-/// More running threads than this are enough streams as they are, and need the smaller tasks.
-const STREAMED_THREADS: usize = 4;
 /// The fewest panels of a stream for each thread. Shorter streams leave the threads' work uneven.
 const SHORTEST_STREAM: usize = 2;
 
@@ -24,15 +21,16 @@ pub(super) struct Places<'a> {
     stream_panels: usize,
     panel_lines: usize,
     chunk_lines: usize,
+    stream_lead: usize,
+    is_crossed: bool,
 }
 
 impl<'a> Places<'a> {
-    pub fn new(matrix: &'a Matrix, input: &Prepared<'_>, threads: usize) -> Self {
+    pub fn new(matrix: &'a Matrix, input: &Prepared<'_>, tuning: Tuning, threads: usize) -> Self {
         let panels = matrix.panels();
         let panel_lines = matrix.panel(0).len();
-        let is_streamed = input.rows <= STREAMED_TOKENS
-            && threads <= STREAMED_THREADS
-            && panels >= STREAMS * SHORTEST_STREAM * threads;
+        let is_streamed =
+            input.rows <= tuning.streamed_tokens && panels >= STREAMS * SHORTEST_STREAM * threads;
         let stream_panels = if is_streamed || matrix.is_crossed { panels / STREAMS } else { 0 };
         Self {
             count: panels - (STREAMS - 1) * stream_panels,
@@ -40,6 +38,8 @@ impl<'a> Places<'a> {
             stream_panels,
             panel_lines,
             chunk_lines: matrix.layout.panel_lines(input.chunk_columns()).min(panel_lines),
+            stream_lead: tuning.stream_lead,
+            is_crossed: matrix.is_crossed,
         }
     }
 
@@ -82,8 +82,9 @@ impl<'a> Places<'a> {
             Upcoming::in_streams(lines.as_ptr(), stride)
         };
         let chunks = 0..input.chunks();
-        let lead = if count == 1 { 32 } else { 10 };
-        Panels { lines, count, stride, chunks, upcoming, lead, places: self, input, rows, memory }
+        let lead = if count == 1 { 32 } else { self.stream_lead };
+        let is_crossed = self.is_crossed && count == STREAMS;
+        Panels { lines, count, stride, is_crossed, chunks, upcoming, lead, places: self, input, rows, memory }
     }
 }
 
@@ -96,6 +97,8 @@ pub(super) struct Panels<'a> {
     pub count: usize,
     /// Lines from one of the panels to the next.
     pub stride: usize,
+    /// Whether they are [crossed](super::sparse).
+    pub is_crossed: bool,
     pub input: &'a Prepared<'a>,
     chunks: Range<usize>,
     /// Where fetching ahead is measured from.
@@ -141,13 +144,21 @@ impl<'a> Panels<'a> {
         std::array::from_fn(|stream| &self.lines[stream * self.stride + at..][..self.chunk_len(index)])
     }
 
-    /// Only chunk `index` of the panels, from a `copy` that has each panel's in turn. What is fetched
+    /// Only chunk `index` of the panels, from an uncrossed `copy` that has each panel's in turn. What is fetched
     /// meanwhile is still the matrix's next chunk.
     #[inline(always)]
     pub fn with_chunk_in(&self, index: usize, copy: &'a [Line]) -> Self {
         let upcoming = self.upcoming(index * self.places.chunk_lines);
         let stride = copy.len() / self.count;
-        Self { lines: copy, stride, chunks: index..index + 1, upcoming, lead: stride, ..self.clone() }
+        Self {
+            lines: copy,
+            stride,
+            is_crossed: false,
+            chunks: index..index + 1,
+            upcoming,
+            lead: stride,
+            ..self.clone()
+        }
     }
 
     /// Every chunk of every row of the input, which must all be in this task.

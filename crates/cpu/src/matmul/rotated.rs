@@ -18,7 +18,7 @@ mod layout;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod tiles;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use redpoll_core::rotated::{CHUNK, CHUNK_GROUPS, GROUP};
 
 use self::layout::{Chunk, GROUP_LINES};
@@ -27,12 +27,12 @@ pub(super) use self::{
     layout::{pack, panel_lines, read_row, unpack_row},
 };
 use super::{
-    ahead::{Ahead, Pace, STREAMS},
+    ahead::{Ahead, Pace},
     layout::Codes,
     packed::load_codes,
     panels::Panels,
     run::for_each_quad,
-    tile::{Halves, InPasses, Sums, Tile, passes, sweep},
+    tile::{Halves, InPasses, Sums, Tile, in_small_tiles, passes, sweep},
 };
 use crate::{
     Isa,
@@ -42,9 +42,6 @@ use crate::{
 
 /// The scratch memory of one task: a chunk with a byte for each weight.
 pub(super) const SCRATCH_LINES: usize = CHUNK_GROUPS * GROUP_LINES;
-
-/// Up to this many tokens unpack the codes in registers.
-const FEW_TOKENS: usize = 4;
 
 /// Adds the products of `panels` with their inputs to `sums`: the first panel's for each token, then the next's.
 pub(super) fn multiply(isa: Isa, bits: usize, panels: &Panels<'_>, sums: &mut [Sums], scratch: &mut [Line]) {
@@ -61,7 +58,7 @@ pub(super) fn multiply(isa: Isa, bits: usize, panels: &Panels<'_>, sums: &mut [S
         };
     }
     #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-    if panels.tokens() > FEW_TOKENS
+    if tiles::pay_for(bits, panels.tokens())
         && let Some(amx) = isa.amx()
     {
         return with_bits!(BITS => tiles::multiply::<BITS>(amx, panels, sums, scratch));
@@ -76,14 +73,11 @@ fn in_vectors<S: Simd, const BITS: usize>(
     sums: &mut [Sums],
     scratch: &mut [Line],
 ) {
-    if const { BITS < 8 && S::TILES.few_tokens > 0 } {
-        match panels.tokens() {
-            1 => return group_by_group::<S, BITS, 1>(s, panels, sums),
-            2 => return group_by_group::<S, BITS, 2>(s, panels, sums),
-            3 => return group_by_group::<S, BITS, 3>(s, panels, sums),
-            FEW_TOKENS => return group_by_group::<S, BITS, FEW_TOKENS>(s, panels, sums),
-            _ => {}
-        }
+    if const { BITS < 8 && S::TILES.few_tokens > 0 } && panels.input.rows <= S::TILES.few_tokens {
+        return s.enter(
+            #[inline(always)]
+            || group_by_group::<S, BITS>(s, panels, sums, scratch),
+        );
     }
     panels.for_each_chunk(sums, |part, sums| {
         let chunk = Chunk::new(BITS, part.weights, part.columns);
@@ -124,35 +118,40 @@ fn add_wholes<S: Simd>(s: S, chunk: &Chunk<'_>, wholes: &[Wholes], inputs: &[Inp
     }
 }
 
-/// Takes a group of each panel in turn, straight from memory, to all of `T` tokens.
+/// Takes a group of each panel in turn, straight from memory, to all of a few tokens.
 #[inline(always)]
-fn group_by_group<S: Simd, const BITS: usize, const T: usize>(s: S, panels: &Panels<'_>, sums: &mut [Sums]) {
+fn group_by_group<S: Simd, const BITS: usize>(
+    s: S,
+    panels: &Panels<'_>,
+    sums: &mut [Sums],
+    scratch: &mut [Line],
+) {
+    let tokens = panels.tokens();
     let chunk_lines = const { panel_lines(BITS, CHUNK) };
     let group_bytes = chunk_lines * Line::BYTES / CHUNK_GROUPS;
     // The pace is even, but a chunk's factors all come before its first group.
     let mut pace = Pace::new(panels.upcoming(panels.lead() + chunk_lines - CHUNK_GROUPS * 4 * BITS));
-    let all_inputs = cast_slice::<_, Inputs>(panels.all_inputs()).as_chunks::<T>().0;
-    s.enter(
-        #[inline(always)]
-        || {
-            for (index, inputs) in all_inputs.iter().enumerate() {
-                let columns = CHUNK.min(panels.columns() - index * CHUNK);
-                let chunk = |stream: usize| {
-                    Chunk::new(BITS, &panels.lines[stream * panels.stride + index * chunk_lines..], columns)
-                };
-                let mut wholes = [[[Line::ZERO; 2]; T]; STREAMS];
-                for group in 0..columns / GROUP {
-                    for (stream, wholes) in wholes[..panels.count].iter_mut().enumerate() {
-                        pace.fetch(group_bytes);
-                        add_group::<S, BITS, BITS, T>(s, &chunk(stream), group, inputs, wholes);
-                    }
-                }
-                for (stream, sums) in sums.chunks_mut(T).enumerate() {
-                    add_wholes(s, &chunk(stream), &wholes[stream], inputs, sums);
-                }
+    let wholes: &mut [Wholes] = cast_slice_mut(&mut scratch[..2 * sums.len()]);
+    for (index, inputs) in cast_slice::<_, Inputs>(panels.all_inputs()).chunks_exact(tokens).enumerate() {
+        let columns = CHUNK.min(panels.columns() - index * CHUNK);
+        let chunk = |stream: usize| {
+            Chunk::new(BITS, &panels.lines[stream * panels.stride + index * chunk_lines..], columns)
+        };
+        wholes.fill([Line::ZERO; 2]);
+        for group in 0..columns / GROUP {
+            for stream in 0..panels.count {
+                pace.fetch(group_bytes);
+                let chunk = chunk(stream);
+                let wholes = &mut wholes[stream * tokens..][..tokens];
+                in_small_tiles!(4, inputs, wholes, |inputs, wholes| add_group::<S, BITS, BITS, _>(
+                    s, &chunk, group, inputs, wholes
+                ));
             }
-        },
-    );
+        }
+        for (stream, sums) in sums.chunks_mut(tokens).enumerate() {
+            add_wholes(s, &chunk(stream), &wholes[stream * tokens..], inputs, sums);
+        }
+    }
 }
 
 /// A chunk with a byte for each code of `BITS`.

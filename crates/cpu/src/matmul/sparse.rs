@@ -14,7 +14,8 @@
 //!         sum[panel] += whole[panel] * scales
 //! ```
 //!
-//! With many tokens or few zeros, each chunk is uncrossed in the cache and takes the dense product.
+//! Otherwise the lines are uncrossed in the cache for the dense product: a run at a time for a few tokens,
+//! and a chunk at a time for more.
 
 use bytemuck::cast_slice;
 use redpoll_core::{Scales, Table, blocks::RUN};
@@ -24,7 +25,7 @@ use super::{
     int,
     layout::{Codes, KERNELS},
     packed::Packed,
-    panels::{Panels, STREAMED_TOKENS},
+    panels::Panels,
     rounding::{CHUNK_RUNS, InputRun, Inputs},
     run::{Run, add_group},
     tile::Sums,
@@ -41,8 +42,11 @@ pub(super) const SCRATCH_LINES: usize = STREAMS * CHUNK_RUNS * (1 + 16);
 /// How many runs ahead the lines are fetched.
 const RUNS_AHEAD: usize = 6;
 
-/// Skipping pays while the live inputs of all tokens together are at most this many for each column.
-const MOST_LIVE: usize = 1;
+/// More tokens than this always take the dense product.
+const MOST_TOKENS: usize = 8;
+
+/// Skipping pays while the live inputs of all tokens together are at most this share of the columns.
+const MOST_LIVE_PERCENT: usize = 50;
 
 impl Codes {
     /// Whether a line holds whole codes, and a run has one scale.
@@ -88,10 +92,34 @@ pub(super) fn multiply<const K: usize>(
         if dispatch!(isa, |_s| skipping_pays(panels)) {
             return dispatch_dot!(isa, |s| skip_zeros::<_, K>(s, panels, table, sums));
         }
+        if int::are_few(isa, K, panels.input.rows) {
+            return int::multiply(isa, K, panels, table, sums, scratch);
+        }
         let (own, for_dense) = scratch.split_at_mut(SCRATCH_LINES);
         for index in 0..panels.input.chunks() {
             let copy = dispatch!(isa, |s| uncross(s, const { KERNELS[K] }, panels.chunk_lines(index), own));
             int::multiply(isa, K, &panels.with_chunk_in(index, copy), table, sums, for_dense);
+        }
+    }
+}
+
+/// Writes the ordinary codes of run `index` of four crossed `panels` to `codes`, each panel's in turn.
+#[inline(always)]
+pub(super) fn uncross_run<S: Simd>(
+    s: S,
+    layout: Codes,
+    panels: &Panels<'_>,
+    index: usize,
+    codes: &mut [Line],
+) {
+    let len = layout.code_lines();
+    let first = layout.lines(index) + layout.first_code_line(index);
+    let crossed: [&[Line]; STREAMS] =
+        std::array::from_fn(|panel| &panels.lines[panel * panels.stride + first..][..len]);
+    for at in 0..len {
+        let lines = s.interleave(load_four(s, |panel| &crossed[panel][at]));
+        for panel in 0..STREAMS {
+            codes[panel * len + at].0 = s.to_bytes(lines[panel]);
         }
     }
 }
@@ -127,7 +155,7 @@ fn uncross<'a, S: Simd>(
 #[inline(always)]
 fn skipping_pays(panels: &Panels<'_>) -> bool {
     let tokens = panels.input.rows;
-    if tokens > STREAMED_TOKENS {
+    if tokens > MOST_TOKENS {
         return false;
     }
     let inputs: &[Inputs] = cast_slice(panels.all_inputs());
@@ -139,7 +167,7 @@ fn skipping_pays(panels: &Panels<'_>) -> bool {
             live += inputs[..chunk_runs].iter().map(|run| run.live().count_ones() as usize).sum::<usize>();
         }
     }
-    live <= MOST_LIVE * panels.columns()
+    100 * live <= MOST_LIVE_PERCENT * panels.columns()
 }
 
 #[inline(always)]

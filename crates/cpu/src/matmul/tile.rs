@@ -83,3 +83,34 @@ pub(super) fn sweep<S: Simd, K: Tile<S>>(s: S, tile: &K, mut inputs: &[K::Inputs
     in_groups_of!(12 8 6 4 3 2 1);
     debug_assert!(inputs.is_empty() && sums.is_empty());
 }
+
+/// Evaluates `$body` on arrays of up to four tokens' `$inputs` and `$sums`, until all are done. Only
+/// sizes up to `$most` are compiled.
+macro_rules! in_small_tiles {
+    ($most:expr, $inputs:expr, $sums:expr, |$tile:ident, $tile_sums:ident| $body:expr) => {{
+        let mut inputs = &$inputs[..];
+        let mut sums = &mut $sums[..];
+        if const { $most >= 4 } {
+            let (tiles, other_inputs) = inputs.as_chunks::<4>();
+            let (tile_sums, other_sums) = sums.as_chunks_mut::<4>();
+            for ($tile, $tile_sums) in tiles.iter().zip(tile_sums) {
+                $body;
+            }
+            inputs = other_inputs;
+            sums = other_sums;
+        }
+        in_small_tiles!(@last $most, inputs, sums, $tile, $tile_sums, $body, 1 2 3);
+    }};
+    (@last $most:expr, $inputs:ident, $sums:ident, $tile:ident, $tile_sums:ident, $body:expr, $($tokens:literal)*) => {
+        $(
+            if const { $most >= $tokens }
+                && let Some($tile) = $inputs.as_array::<$tokens>()
+                && let Some($tile_sums) = $sums.as_mut_array::<$tokens>()
+            {
+                $body;
+            } else
+        )* {}
+    };
+}
+
+pub(super) use in_small_tiles;

@@ -1,17 +1,15 @@
 //! The product with quantized weights on AMX.
 //!
-//! Tiles find each group's integer sums for 16 tokens, and vectors take the usual float step meanwhile:
+//! Tiles find each run's integer sums for 16 tokens, and vectors take the usual float step meanwhile:
 //!
 //! ```text
 //! for tile in tokens:
-//!     for group in chunk:
+//!     for run in chunk:
 //!         for half in panel:
-//!             wholes = the finished product of this group
-//!             start the product of the next group
+//!             wholes = the finished product of this run
+//!             start the product of the next run
 //!             sums += wholes * scales
 //! ```
-//!
-//! Using more tiles, for more products under way, was slower whenever the core's other thread was busy.
 
 use bytemuck::cast_slice;
 use redpoll_core::{Table, blocks::RUN};
@@ -21,10 +19,11 @@ use crate::{
     isa::{
         Simd,
         amx::{Amx, TILE_ROWS, Tiles},
+        prefetch,
     },
     matmul::{
         ahead::Ahead,
-        layout::{KERNELS, Meaning, QUADS},
+        layout::{Codes, KERNELS, Meaning, QUADS},
         packed::Packed,
         panels::Panels,
         rounding::{CHUNK_RUNS, InputRun, Inputs},
@@ -34,8 +33,10 @@ use crate::{
     memory::Line,
 };
 
-/// Up to this many tokens are quicker in vectors.
-pub(super) const FEW_TOKENS: usize = 8;
+/// Whether tiles are quicker than vectors for this many `tokens`. With two float steps in a run, they never are.
+pub(super) fn pay_for(layout: Codes, tokens: usize) -> bool {
+    layout.scales.groups() == 1 && tokens >= 2 * TILE_ROWS
+}
 
 #[inline(never)]
 pub(super) fn multiply<const K: usize>(
@@ -46,18 +47,13 @@ pub(super) fn multiply<const K: usize>(
     scratch: &mut [Line],
 ) {
     let s = amx.vectors();
-    let Arithmetic { minimum, groups, .. } = Packed::<K>::ARITHMETIC;
     let token_tiles = panels.tokens().div_ceil(TILE_ROWS);
-    let mut tiles = amx.configure(panels.tokens().min(TILE_ROWS), RUN / groups);
-    let kernel = match (minimum, groups) {
-        (false, 1) => multiply_chunk::<_, false, 1>,
-        (false, _) => multiply_chunk::<_, false, 2>,
-        (true, 1) => multiply_chunk::<_, true, 1>,
-        (true, _) => multiply_chunk::<_, true, 2>,
-    };
+    let mut tiles = amx.configure(TILE_ROWS, RUN);
+    let kernel =
+        if KERNELS[K].has_minimum() { multiply_chunk::<_, true> } else { multiply_chunk::<_, false> };
     panels.for_each_chunk(sums, |chunk, sums| {
         let runs = chunk.columns / RUN;
-        let ahead = Ahead::new(chunk.weights, chunk.upcoming, (1 + token_tiles * groups) * runs);
+        let ahead = Ahead::new(chunk.weights, chunk.upcoming, (1 + token_tiles) * runs);
         let packed = SignedChunk(PackedChunk::<K> { lines: chunk.weights, table });
         let unpacked = unpack_chunk(s, &packed, runs, &ahead, scratch);
         kernel(s, &mut tiles, unpacked, &ahead, cast_slice(chunk.inputs), sums);
@@ -65,7 +61,7 @@ pub(super) fn multiply<const K: usize>(
 }
 
 #[inline(never)]
-fn multiply_chunk<S: Simd, const MINIMUM: bool, const GROUPS: usize>(
+fn multiply_chunk<S: Simd, const MINIMUM: bool>(
     s: S,
     tiles: &mut Tiles,
     lines: &[Line],
@@ -73,7 +69,7 @@ fn multiply_chunk<S: Simd, const MINIMUM: bool, const GROUPS: usize>(
     inputs: &[Inputs],
     sums: &mut [Sums],
 ) {
-    let chunk = Unpacked::<true, MINIMUM, GROUPS, false>(lines);
+    let chunk = Unpacked::<true, MINIMUM, 1, false>(lines);
     let (whole_tiles, _) = inputs.as_chunks::<TILE_ROWS>();
     let (whole_sums, last_sums) = sums.as_chunks_mut::<TILE_ROWS>();
     s.enter(
@@ -84,7 +80,7 @@ fn multiply_chunk<S: Simd, const MINIMUM: bool, const GROUPS: usize>(
             }
             if !last_sums.is_empty() {
                 // This tile starts earlier, and repeats some tokens.
-                let inputs = &inputs[inputs.len() - tiles.rows()..];
+                let inputs = &inputs[inputs.len() - TILE_ROWS..];
                 multiply_tile(s, tiles, chunk, ahead, inputs, last_sums);
             }
         },
@@ -93,63 +89,76 @@ fn multiply_chunk<S: Simd, const MINIMUM: bool, const GROUPS: usize>(
 
 /// Multiplies a tile of `inputs`. `sums` are those of its last tokens.
 #[inline(always)]
-fn multiply_tile<S: Simd, const MINIMUM: bool, const GROUPS: usize>(
+fn multiply_tile<S: Simd, const MINIMUM: bool>(
     s: S,
     tiles: &mut Tiles,
-    chunk: Unpacked<'_, true, MINIMUM, GROUPS, false>,
+    chunk: Unpacked<'_, true, MINIMUM, 1, false>,
     ahead: &Ahead,
     inputs: &[Inputs],
     sums: &mut [Sums],
 ) {
-    let groups = chunk.runs().min(CHUNK_RUNS) * GROUPS;
-    let group_lines = 2 * QUADS / GROUPS;
-    let codes = |index: usize| &chunk.run(index / GROUPS).0[index % GROUPS * group_lines..][..group_lines];
-    let offset = |index: usize| index / GROUPS * size_of::<InputRun>() + index % GROUPS * RUN / GROUPS;
+    let runs = chunk.runs().min(CHUNK_RUNS);
+    let codes = |run: usize| &chunk.run(run).0[..2 * QUADS];
+    let offset = |run: usize| run * size_of::<InputRun>();
     let wanted = inputs.len() - sums.len()..inputs.len();
     let mut wholes = [[Line::ZERO; TILE_ROWS]; 2];
 
     tiles.load_inputs(inputs, offset(0));
-    tiles.multiply_half::<0>(codes(0));
-    tiles.multiply_half::<1>(codes(0));
-    for index in 0..groups {
-        let next = index + 1;
-        ahead.step();
-
-        tiles.store_half::<0>(&mut wholes[0]);
-        if next < groups {
+    tiles.load_weights::<0>(codes(0));
+    tiles.multiply_half::<0>();
+    tiles.load_weights::<1>(codes(0));
+    tiles.multiply_half::<1>();
+    // Tiles are not renamed as vectors are, so each load and product goes as early as its tile is free.
+    for run in 0..runs {
+        let next = run + 1;
+        if next < runs {
             tiles.load_inputs(inputs, offset(next));
-            tiles.multiply_half::<0>(codes(next));
+            tiles.load_weights::<0>(codes(next));
         }
-        add_half(s, chunk, index, 0, &wholes[0][wanted.clone()], &inputs[wanted.clone()], sums);
+        tiles.store_half::<0>(&mut wholes[0]);
+        if next < runs {
+            tiles.multiply_half::<0>();
+        }
+        ahead.step();
+        fetch_token(inputs.as_ptr_range().end.wrapping_add(run));
+        add_half(s, chunk, run, 0, &wholes[0][wanted.clone()], &inputs[wanted.clone()], sums);
 
-        tiles.store_half::<1>(&mut wholes[1]);
-        if next < groups {
-            tiles.multiply_half::<1>(codes(next));
+        if next < runs {
+            tiles.load_weights::<1>(codes(next));
         }
-        add_half(s, chunk, index, 1, &wholes[1][wanted.clone()], &inputs[wanted.clone()], sums);
+        tiles.store_half::<1>(&mut wholes[1]);
+        if next < runs {
+            tiles.multiply_half::<1>();
+        }
+        add_half(s, chunk, run, 1, &wholes[1][wanted.clone()], &inputs[wanted.clone()], sums);
     }
 }
 
-/// The float step of group `index` of a chunk, for one `half` of the panel and each token.
+/// Asks for one token's inputs. With a token for each run, the next tile's arrive in time.
+#[inline(always)]
+fn fetch_token(inputs: *const Inputs) {
+    for line in 0..size_of::<Inputs>() / Line::BYTES {
+        prefetch(inputs.cast::<Line>().wrapping_add(line));
+    }
+}
+
+/// The float step of a `run`, for one `half` of the panel and each token.
 #[inline(always)]
 fn add_half<S: Simd, C: Chunk>(
     s: S,
     chunk: C,
-    index: usize,
+    run: usize,
     half: usize,
     wholes: &[Line],
     inputs: &[Inputs],
     sums: &mut [Sums],
 ) {
-    let run = index / C::Run::ARITHMETIC.groups;
-    let group = index % C::Run::ARITHMETIC.groups;
     let factors = chunk.run(run);
-    let scale = factors.scale(s, group, half);
-    let minimum =
-        if const { C::Run::ARITHMETIC.minimum } { Some(factors.minimum(s, group, half)) } else { None };
+    let scale = factors.scale(s, 0, half);
+    let minimum = if const { C::Run::ARITHMETIC.minimum } { Some(factors.minimum(s, 0, half)) } else { None };
     for token in 0..sums.len() {
         let whole = s.load_bytes(&wholes[token].0);
-        add_group(s, whole, scale, minimum, &inputs[token][run], group, &mut sums[token][half]);
+        add_group(s, whole, scale, minimum, &inputs[token][run], 0, &mut sums[token][half]);
     }
 }
 

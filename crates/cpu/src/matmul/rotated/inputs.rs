@@ -41,7 +41,7 @@ impl Inputs {
         }
         let mut largest = s.zero();
         for lanes in &*values {
-            largest = largest.max(s.load(lanes)).max(s.zero() - s.load(lanes));
+            largest = largest.max(s.load(lanes).max(s.zero() - s.load(lanes)));
         }
         let scale = largest.largest() * (1.0 / 127.0);
         // Below this, the inverse overflows; such a chunk counts as zero.

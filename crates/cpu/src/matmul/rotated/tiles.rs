@@ -25,6 +25,11 @@ use crate::{
     memory::Line,
 };
 
+/// Whether tiles are quicker than vectors for this many `tokens`. Only R8 needs no unpacking for them.
+pub(super) fn pay_for(bits: usize, tokens: usize) -> bool {
+    tokens > if bits == 8 { 4 } else { 12 }
+}
+
 #[inline(never)]
 pub(super) fn multiply<const BITS: usize>(
     amx: Amx,
