@@ -90,7 +90,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Ints = I32x16;
 
     const NAME: &'static str = if VNNI { "avx512-vnni" } else { "avx512" };
-    const TILES: Tiles = Tiles { roomy: true, int_tokens: 6, few_tokens: 16, float_tokens: 12 };
+    const TILES: Tiles =
+        Tiles { roomy: true, int_tokens: 6, few_tokens: if VNNI { 16 } else { 8 }, float_tokens: 12 };
     const SIGNED_OFFSET: i32 = if VNNI { 128 } else { 0 };
     const SHORT_SUMS: bool = !VNNI;
 

@@ -43,6 +43,9 @@ use crate::{
 /// The scratch memory of one task: a chunk with a byte for each weight.
 pub(super) const SCRATCH_LINES: usize = CHUNK_GROUPS * GROUP_LINES;
 
+/// The most tokens that unpack the codes in registers.
+const FEW_TOKENS: usize = 12;
+
 /// Adds the products of `panels` with their inputs to `sums`: the first panel's for each token, then the next's.
 pub(super) fn multiply(isa: Isa, bits: usize, panels: &Panels<'_>, sums: &mut [Sums], scratch: &mut [Line]) {
     macro_rules! with_bits {
@@ -73,7 +76,9 @@ fn in_vectors<S: Simd, const BITS: usize>(
     sums: &mut [Sums],
     scratch: &mut [Line],
 ) {
-    if const { BITS < 8 && S::TILES.few_tokens > 0 } && panels.input.rows <= S::TILES.few_tokens {
+    if const { BITS < 8 && S::TILES.few_tokens > 0 }
+        && panels.input.rows <= FEW_TOKENS.min(S::TILES.few_tokens)
+    {
         return s.enter(
             #[inline(always)]
             || group_by_group::<S, BITS>(s, panels, sums, scratch),

@@ -38,13 +38,13 @@ fn every_type_at_every_tile_and_awkward_size() {
     let (mut rig, mut rng) = (Rig::new(), Rng::new(1));
     for dtype in every_dtype() {
         // Columns are read in chunks of 256 floats or 512 codes, rows in panels of 32, and tokens in
-        // tasks of at most 128.
+        // tasks of at most 128 or 256.
         let columns = match dtype.block_len() {
             1 => [1, 7, 263, 529],
             32 => [32, 96, 544, 1056],
             _ => [256, 256, 768, 1280],
         };
-        for ((rows, tokens), columns) in [(1, 257), (33, 129), (49, 14), (31, 14)].into_iter().zip(columns) {
+        for ((rows, tokens), columns) in [(1, 257), (33, 129), (49, 35), (31, 18)].into_iter().zip(columns) {
             let (weights, x) =
                 (Stored::random(&mut rng, dtype, rows, columns), Table::normal(&mut rng, tokens, columns));
             check_tiles(&mut rig, &format!("{dtype} {rows}×{columns}"), &weights, &x);
@@ -52,13 +52,15 @@ fn every_type_at_every_tile_and_awkward_size() {
     }
 }
 
-/// Up to 8 tokens read a matrix of 8 panels for each thread as four streams, and the ninth does not.
+/// Up to 8 tokens read a matrix of 8 panels for each thread as four streams. More do that only with AMX,
+/// which multiplies 32 or more.
 #[test]
 fn tall_matrices_with_any_number_of_panels_left_over_from_the_streams() {
     let (mut alone, mut threaded, mut rng) = (Rig::new(), Rig::threaded(), Rng::new(9));
     let mut check = |rig: &mut Rig, dtype: DType, rows, columns| {
+        let tokens = if [DType::Q4_0, DType::Q4_K].contains(&dtype) { 35 } else { 9 };
         let (weights, x) =
-            (Stored::random(&mut rng, dtype, rows, columns), Table::normal(&mut rng, 9, columns));
+            (Stored::random(&mut rng, dtype, rows, columns), Table::normal(&mut rng, tokens, columns));
         check_tiles(rig, &format!("{dtype} {rows}×{columns}"), &weights, &x);
     };
     for (dtype, rows) in every_dtype().zip([250, 257, 320, 335].into_iter().cycle()) {

@@ -83,7 +83,7 @@ impl Stored {
         rig.check(&case, &self.times(x), |cpu| {
             let matrix = cpu.matrix(self.weights()).unwrap();
             let all = product(cpu, &matrix, &x.buffer());
-            for tokens in (1..=9).chain([15, 16, 17, 32, 33, 48]).filter(|&tokens| tokens < x.rows()) {
+            for tokens in (1..=13).chain([15, 16, 17, 32, 33, 48]).filter(|&tokens| tokens < x.rows()) {
                 let few = product(cpu, &matrix, &Buffer::new(x.width, &x.values[..tokens * x.width]));
                 assert_same_bits(format_args!("{case}, cut to {tokens} tokens"), &all[..few.len()], &few);
             }
@@ -101,7 +101,7 @@ fn every_type_at_every_tile_and_awkward_size() {
     let (mut rig, mut rng) = (Rig::threaded(), Rng::new(1));
     for &dtype in DType::ROTATED {
         // The last is tall enough to be read in streams.
-        for (rows, columns, tokens) in [(1, 64, 257), (33, 192, 50), (18, 1024 + 576, 19), (290, 128, 10)] {
+        for (rows, columns, tokens) in [(1, 64, 257), (33, 192, 50), (18, 1024 + 576, 19), (290, 128, 14)] {
             Stored::random(&mut rng, dtype, [rows, columns])
                 .check(&mut rig, &Table::normal(&mut rng, tokens, columns));
         }

@@ -29,7 +29,7 @@ fn check(rig: &mut Rig, dtype: DType, stored: &Stored, x: &Table) {
         for token in 0..x.rows() {
             let case = format!("{dtype}, token {token}");
             assert_same_bits(&case, &all[token * rows..][..rows], &product(cpu, &sparse, &x.pick(&[token])));
-            if [1, 2, 4, x.rows() - 1].contains(&token) {
+            if [1, 2, 4, 8, 15, 16, x.rows() - 1].contains(&token) {
                 let first = Buffer::new(x.width, &x.values[..(token + 1) * x.width]);
                 assert_same_bits(&case, &all[..(token + 1) * rows], &product(cpu, &sparse, &first));
             }
@@ -47,8 +47,10 @@ fn any_share_of_zeros_with_any_number_of_tokens() {
     // In the first, a crossed panel is short of rows. The others have panels left over.
     for (dtype, rows) in TYPES.into_iter().zip([250, 257, 256, 290, 256]) {
         let columns = 512 + dtype.block_len();
-        let mut x = Table::normal(&mut rng, 9, columns);
-        for (row, live) in x.values.chunks_mut(columns).zip([13, 2, 50, 100, 0, 13, 30, 13, 90]) {
+        let mut x = Table::normal(&mut rng, 35, columns);
+        for (row, live) in
+            x.values.chunks_mut(columns).zip([13, 2, 50, 100, 0, 13, 30, 13, 90].into_iter().cycle())
+        {
             row.iter_mut().filter(|_| rng.below(100) >= live).for_each(|value| *value = 0.0);
         }
         check(&mut rig, dtype, &Stored::random(&mut rng, dtype, rows, columns), &x);

@@ -13,7 +13,7 @@ use bytemuck::cast_slice;
 use redpoll_core::rotated::GROUP;
 
 use super::{
-    Inputs, add_whole,
+    FEW_TOKENS, Inputs, add_whole,
     layout::{Chunk, GROUP_LINES},
 };
 use crate::{
@@ -27,7 +27,7 @@ use crate::{
 
 /// Whether tiles are quicker than vectors for this many `tokens`. Only R8 needs no unpacking for them.
 pub(super) fn pay_for(bits: usize, tokens: usize) -> bool {
-    tokens > if bits == 8 { 4 } else { 12 }
+    tokens > if bits == 8 { 4 } else { FEW_TOKENS }
 }
 
 #[inline(never)]
