@@ -59,6 +59,9 @@ impl Info {
 fn describe(name: &Path, arguments: &LoadArgs) -> Result<(Value, Rows)> {
     let mut facts = store::describe(name)?;
     if !facts.is_stored {
+        if arguments.threads != 0 {
+            facts.threads = arguments.threads;
+        }
         let bytes = facts.files.iter().map(|(_, bytes)| *bytes).fold(0, u64::saturating_add);
         let mut object = object_of(&facts);
         object["download_bytes"] = bytes.into();
@@ -88,7 +91,6 @@ fn describe(name: &Path, arguments: &LoadArgs) -> Result<(Value, Rows)> {
             state.map(|floats| format!("unlimited, in a state of {}", HumanBytes(4 * floats as u64))),
         ),
         ("heads", Some(info.heads.to_string())),
-        ("format", Some(info.format.clone())),
         ("kernels", Some(format!("{}, {threads} threads", info.kernels))),
         ("gpu", gpu_use(info)),
     ]);
@@ -114,7 +116,9 @@ fn object_of(facts: &Description) -> Value {
         "pooling": facts.pooling,
         "width": facts.width,
         "heads": facts.heads,
+        "format": facts.format,
         "kernels": facts.kernels,
+        "threads": facts.threads,
         "vocab_size": facts.vocab_size,
         "context": facts.context,
     })
@@ -141,6 +145,7 @@ fn rows_of(facts: &Description) -> Rows {
     let cost = |sizes| format!("to {sizes} while loading, so the weights take {memory} of memory");
     vec![
         ("architecture", facts.architecture.clone()),
+        ("format", facts.format.clone()),
         ("kind", facts.kind.map(|kind| purpose(kind).into())),
         ("pooling", facts.pooling.clone()),
         ("parameters", facts.parameters.map(|count| HumanCount(count).to_string())),

@@ -18,7 +18,7 @@ pub fn name(matrix: &str) -> String {
 }
 
 /// Whether the tensor called `name` is a balance, and so no weight of the model.
-pub fn is_balance(name: &str) -> bool {
+pub(crate) fn is_balance(name: &str) -> bool {
     name.ends_with(SUFFIX)
 }
 

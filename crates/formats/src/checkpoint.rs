@@ -8,7 +8,8 @@ use std::{
 use redpoll_core::DType;
 
 use crate::{
-    Architecture, Error, Metadata, Tensors,
+    Architecture, Error, Metadata, Tensor, Tensors,
+    balance::is_balance,
     detect::{detect, is_lfs_pointer},
     error::{Result, error},
     ggmf, gguf, llama2c, pytorch, safetensors,
@@ -90,6 +91,11 @@ impl Checkpoint {
     pub fn new(format: Format, architecture: Architecture, tensors: Tensors) -> Self {
         let (metadata, folder) = (Metadata::new(), PathBuf::from("."));
         Self { format, architecture, tensors, metadata, folder, ggmf_type: None }
+    }
+
+    /// The tensors that are the model's parameters, which [balances](crate::balance) are not.
+    pub fn weights(&self) -> impl Iterator<Item = &Tensor> + Clone {
+        self.tensors.iter().filter(|(name, _)| !is_balance(name)).map(|(_, tensor)| tensor)
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use redpoll_cpu::{Cpu, Isa};
-use redpoll_formats::{Checkpoint, balance::is_balance};
+use redpoll_formats::Checkpoint;
 
 use crate::{
     DType, LoadOptions, ModelKind, Result, Tokenizer,
@@ -178,9 +178,7 @@ impl ModelInfo {
     fn of(checkpoint: &Checkpoint, network: &Network, isa: Isa) -> Self {
         let blueprint = &network.blueprint;
         let mut weight_bytes = Vec::<(DType, u64)>::new();
-        let weights =
-            checkpoint.tensors.iter().filter(|(name, _)| !is_balance(name)).map(|(_, tensor)| tensor);
-        for tensor in weights.clone() {
+        for tensor in checkpoint.weights() {
             match weight_bytes.iter_mut().find(|(dtype, _)| *dtype == tensor.dtype()) {
                 Some((_, bytes)) => *bytes += tensor.byte_len() as u64,
                 None => weight_bytes.push((tensor.dtype(), tensor.byte_len() as u64)),
@@ -196,7 +194,7 @@ impl ModelInfo {
             heads: checkpoint.architecture.heads(),
             context: blueprint.context,
             flat_state_len: network.flat_state_len(),
-            parameters: weights.map(|tensor| tensor.count() as u64).sum(),
+            parameters: checkpoint.weights().map(|tensor| tensor.count() as u64).sum(),
             weight_bytes,
             kernels: isa.name(),
             gpu: None,

@@ -1,7 +1,7 @@
 //! The models that requests can name. A name is only ever looked up here, and never opened as a path.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::SystemTime,
 };
@@ -50,13 +50,11 @@ pub struct Entry {
     pub bytes: u64,
     /// Present if it is loaded.
     pub model: Option<Model>,
+    /// Absent if its files cannot be read.
+    pub kind: Option<ModelKind>,
 }
 
 impl Entry {
-    pub fn kind(&self) -> Option<ModelKind> {
-        self.model.as_ref().map(Model::kind)
-    }
-
     pub fn has_chat_template(&self) -> Option<bool> {
         self.model.as_ref()?.has_chat_template().ok()
     }
@@ -92,7 +90,9 @@ impl Catalog {
             Models::One { name, model, states } => {
                 engine.add(&model)?;
                 model.tokenizer()?;
-                let first = Entry { name, parent: None, bytes: weight_bytes(&model), model: Some(model) };
+                let kind = Some(model.kind());
+                let first =
+                    Entry { name, parent: None, bytes: weight_bytes(&model), model: Some(model), kind };
                 let mut entries = vec![first.clone()];
                 for (name, state) in states {
                     if entries.iter().any(|entry| entry.name == name) {
@@ -117,12 +117,15 @@ impl Catalog {
     pub fn refresh(&self) {
         let Some(list) = &self.list else { return };
         let known = self.engine.models();
+        let before = self.entries();
         let mut entries = Vec::new();
         for Offer { name, source, bytes } in list() {
+            let known_kind = before.iter().find(|entry| entry.name == name).and_then(|entry| entry.kind);
+            let kind = known_kind.or_else(|| kind_on_disk(&source));
             if !known.iter().any(|(known, _)| *known == name) {
                 self.engine.offer(&name, source);
             }
-            entries.push(Entry { name, parent: None, bytes, model: None });
+            entries.push(Entry { name, parent: None, bytes, model: None, kind });
         }
         *self.locked() = entries;
     }
@@ -137,6 +140,7 @@ impl Catalog {
                 if entry.bytes == 0 {
                     entry.bytes = weight_bytes(&model);
                 }
+                entry.kind = Some(model.kind());
                 entry.model = Some(model);
             }
         }
@@ -235,6 +239,11 @@ fn cannot_load(error: redpoll::Error) -> ApiError {
         ),
     };
     shown.with_cause(error)
+}
+
+/// From the headers alone. A source that is no path is left alone, since it could need the network.
+fn kind_on_disk(source: &Path) -> Option<ModelKind> {
+    if source.exists() { store::describe(source).ok()?.kind } else { None }
 }
 
 fn weight_bytes(model: &Model) -> u64 {

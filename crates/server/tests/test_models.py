@@ -64,6 +64,15 @@ def store(home, name, source):
     return shutil.copytree(source, repository / "snapshots" / ("a" * 40))
 
 
+def test_a_model_on_disk_says_what_it_is_for_before_it_is_loaded(serve, models, tmp_path):
+    store(tmp_path, "birds/chat", models / "llama")
+    store(tmp_path, "birds/vectors", models / "bert-mean")
+    server = serve(model=None, env={"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"})
+    kinds = {model.id: model.kind for model in server.client.models.list()}
+    assert kinds == {"birds/chat": "chat", "birds/vectors": "embedding"}
+    assert server.ollama.show("birds/vectors").capabilities == ["embedding"] and not loaded(server)
+
+
 def test_with_no_model_it_offers_those_on_disk(serve, models, llama, tmp_path):
     store(tmp_path, "birds/one", models / "llama")
     (store(tmp_path, "birds/broken", models / "llama") / "model.safetensors").write_bytes(b"damaged")

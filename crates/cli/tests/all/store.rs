@@ -95,7 +95,9 @@ fn a_model_is_described_then_pulled_listed_and_removed() {
     user.0.requests();
     let local = user.run("info o/r --json").json("");
     assert!(local["stored"] == true && local["kernels"].is_string() && user.0.requests().is_empty());
-    for field in ["parameters", "layers", "width", "vocab_size", "context", "kind", "mixers"] {
+    for field in
+        ["parameters", "layers", "width", "vocab_size", "context", "kind", "mixers", "format", "threads"]
+    {
         assert_eq!(local[field], remote[field], "{field}");
     }
     user.run("pull o/r").text("");

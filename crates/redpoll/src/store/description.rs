@@ -2,9 +2,12 @@
 
 use std::path::Path;
 
-use redpoll_formats::{Architecture, Checkpoint, FeedForward, Mixer, Readout, balance::is_balance};
+use redpoll_formats::{Architecture, Checkpoint, FeedForward, Format, Mixer, Readout};
 
-use crate::{DType, ModelKind, Result, hub, options::chosen_isa};
+use crate::{
+    DType, ModelKind, Result, hub,
+    options::{chosen_isa, thread_count},
+};
 
 /// A model, as far as its settings and headers tell.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,6 +19,8 @@ pub struct Description {
     pub is_stored: bool,
     /// If it cannot, the name and size of each file that it needs.
     pub files: Vec<(String, u64)>,
+    /// The kind of file that has its weights. Before a download, only their names tell.
+    pub format: Option<String>,
     /// As in [`ModelInfo`](crate::ModelInfo). Of a bare checkpoint on the hub, nothing from here on is known.
     pub architecture: Option<String>,
     /// What it is for.
@@ -34,6 +39,8 @@ pub struct Description {
     pub heads: Option<usize>,
     /// The instruction set that it would run on.
     pub kernels: &'static str,
+    /// The threads that it would run on by default.
+    pub threads: usize,
     /// Number of tokens.
     pub vocab_size: Option<usize>,
     /// The most tokens in a sequence.
@@ -57,9 +64,12 @@ pub fn describe(name: &Path) -> Result<Description> {
     }
 
     let preview = hub.preview(&source).map_err(explain)?;
-    let kernels = chosen_isa()?.name();
-    let mut description =
-        Description { name: source.to_string(), files: preview.files, kernels, ..Default::default() };
+    let format = preview.files.iter().find_map(|(name, _)| format_named(name));
+    let mut description = Description {
+        format: format.map(|format| format.to_string()),
+        files: preview.files,
+        ..Description::named(source.to_string())?
+    };
     let Some((file, start)) = preview.description else { return Ok(description) };
     let Some(summary) = hub::summarize(&file, &start)? else { return Ok(description) };
     description.architecture = Some(summary.name.into());
@@ -78,20 +88,33 @@ pub fn describe(name: &Path) -> Result<Description> {
 
 fn of_path(name: String, path: &Path) -> Result<Description> {
     let checkpoint = Checkpoint::open(path)?;
-    let weights = checkpoint.tensors.iter().filter(|(name, _)| !is_balance(name));
     let mut description = Description {
-        name,
-        kernels: chosen_isa()?.name(),
         is_stored: true,
+        format: Some(checkpoint.format.to_string()),
         architecture: Some(checkpoint.architecture.name().into()),
-        parameters: Some(weights.map(|(_, tensor)| tensor.count() as u64).sum()),
-        ..Default::default()
+        parameters: Some(checkpoint.weights().map(|tensor| tensor.count() as u64).sum()),
+        ..Description::named(name)?
     };
     description.take_from(&checkpoint.architecture);
     Ok(description)
 }
 
+/// Other files that end in `.bin` may be rwkv.cpp's or llama2.c's.
+fn format_named(file: &str) -> Option<Format> {
+    match file.rsplit_once('.')? {
+        (_, "gguf") => Some(Format::Gguf),
+        (_, "safetensors" | "st") => Some(Format::Safetensors),
+        (_, "pth") => Some(Format::PyTorch),
+        (stem, "bin") if stem.contains("pytorch_model") => Some(Format::PyTorch),
+        _ => None,
+    }
+}
+
 impl Description {
+    fn named(name: String) -> Result<Self> {
+        Ok(Self { name, kernels: chosen_isa()?.name(), threads: thread_count(0), ..Default::default() })
+    }
+
     fn take_from(&mut self, architecture: &Architecture) {
         self.kind = Some(ModelKind::Chat);
         self.layers = Some(architecture.layers());

@@ -106,7 +106,7 @@ pub async fn show(mut incoming: Incoming) -> Result<Json<Shown>> {
             model_info.extend(size.map(|size| (format!("{}.{key}", info.architecture), size.into())));
         }
     }
-    let capabilities = match (entry.kind(), entry.has_chat_template()) {
+    let capabilities = match (entry.kind, entry.has_chat_template()) {
         (Some(ModelKind::Embedding), _) => vec!["embedding"],
         (Some(ModelKind::Reranker), _) => Vec::new(),
         (_, Some(false)) => vec!["completion"],

@@ -66,7 +66,7 @@ fn describe(entry: &Entry, catalog: &Catalog) -> Listed {
         created_at: timestamp(catalog.opened),
         parent: entry.parent.clone(),
         loaded: info.is_some(),
-        kind: entry.kind().map(ModelKind::name),
+        kind: entry.kind.map(ModelKind::name),
         architecture: info.map(|info| info.architecture),
         max_model_len: info.and_then(|info| info.context),
         gpu_layers: info.map(|info| info.gpu_layers),
