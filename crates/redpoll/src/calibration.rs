@@ -100,7 +100,7 @@ impl Calibration {
 
     fn calibrate(&self) -> Result<Outcome> {
         let mut stand_in = self.source.clone();
-        quantize_tensors(&mut stand_in.tensors, DType::R8)?;
+        quantize_tensors(&mut stand_in.tensors, DType::R8, false)?;
         // Nothing else that the caller has set may change the result.
         let mut options = LoadOptions::default().threads(self.options.threads);
         options.tokenizer.clone_from(&self.options.tokenizer);

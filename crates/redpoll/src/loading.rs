@@ -75,8 +75,9 @@ pub(crate) fn prepare(
     let mut calibration = None;
     if let Some(dtype) = options.quant {
         let source = checkpoint.clone();
-        let matrices = quantize_tensors(&mut checkpoint.tensors, dtype)?;
-        if !matrices.is_empty() && (options.calibration.is_some() || needs_calibration(dtype)) {
+        let is_calibrated = options.calibration.is_some() || needs_calibration(dtype);
+        let matrices = quantize_tensors(&mut checkpoint.tensors, dtype, is_calibrated)?;
+        if is_calibrated && !matrices.is_empty() {
             calibration =
                 Some(Calibration::attach(source, &matrices, &mut checkpoint.tensors, options, fetch_20b));
         }

@@ -22,6 +22,8 @@ enum Role {
     AfterRelu,
     /// A projection that gains more from another bit than the rest do.
     Sensitive,
+    /// Any other `down_proj`, which is the next to gain.
+    Down,
     Projection,
 }
 
@@ -40,14 +42,22 @@ impl Role {
                 Some(Self::Sensitive)
             }
             _ if name.ends_with("mlp.down_proj.weight") && is_outer => Some(Self::Sensitive),
+            _ if name.ends_with("mlp.down_proj.weight") => Some(Self::Down),
             _ if name.ends_with(".weight") => Some(Self::Projection),
             _ => Some(Self::LowRank),
         }
     }
 
     /// The first of its choices whose blocks divide a row.
-    fn dtype(self, wanted: DType, columns: usize) -> Option<DType> {
-        let choices = if wanted.is_rotated() { self.rotated_choices(wanted) } else { self.choices(wanted) };
+    fn dtype(self, wanted: DType, is_calibrated: bool, columns: usize) -> Option<DType> {
+        let choices = match self {
+            _ if wanted.is_rotated() => self.rotated_choices(wanted),
+            // This is the size of llama.cpp's Q4_K_M. Plain Q4_K keeps its bytes, since states are tied to them.
+            Self::Sensitive | Self::Down if is_calibrated && wanted == DType::Q4_K => {
+                self.choices(DType::Q5_K)
+            }
+            _ => self.choices(wanted),
+        };
         choices.into_iter().find(|dtype| columns.is_multiple_of(dtype.block_len()))
     }
 
@@ -78,8 +88,8 @@ impl Role {
             (Self::AfterRelu, _) => vec![Q5_K, Q5_0],
             (Self::Head, R5) => vec![Q6_K, R8, Q8_0],
             (Self::Head, _) => vec![R5, Q8_0],
-            (Self::Projection, R4) => vec![R4, Q4_0],
-            (Self::Sensitive | Self::Projection, _) => vec![R5, Q5_0],
+            (Self::Down | Self::Projection, R4) => vec![R4, Q4_0],
+            (Self::Sensitive | Self::Down | Self::Projection, _) => vec![R5, Q5_0],
         }
     }
 }
@@ -96,7 +106,11 @@ pub(crate) fn needs_calibration(dtype: DType) -> bool {
 
 /// Replaces a checkpoint's matrices by ones that become `wanted`, or the type that suits their
 /// role, when they are read. Returns the names of those that are now quantized anew and multiplied.
-pub(crate) fn quantize_tensors(tensors: &mut Tensors, wanted: DType) -> Result<Vec<String>> {
+pub(crate) fn quantize_tensors(
+    tensors: &mut Tensors,
+    wanted: DType,
+    is_calibrated: bool,
+) -> Result<Vec<String>> {
     if !has_quantizer(wanted) {
         let names = [DType::NAMED, DType::ROTATED].concat();
         return Err(Error::invalid(format!("Redpoll does not quantize to {wanted}: use one of {names:?}")));
@@ -106,7 +120,7 @@ pub(crate) fn quantize_tensors(tensors: &mut Tensors, wanted: DType) -> Result<V
     let mut multiplied = Vec::new();
     for (name, tensor) in tensors.clone() {
         let Some(role) = Role::of(&name, &tensor, tied, layers) else { continue };
-        let Some(dtype) = role.dtype(wanted, tensor.columns()) else { continue };
+        let Some(dtype) = role.dtype(wanted, is_calibrated, tensor.columns()) else { continue };
         // Rounding again into a type that is no smaller would only add error.
         if dtype.is_quantized() && bits(dtype) >= bits(tensor.dtype()) {
             continue;

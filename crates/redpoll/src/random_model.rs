@@ -79,7 +79,7 @@ pub(crate) fn checkpoint(name: &str, quant: Option<DType>) -> Result<Checkpoint>
     };
     if let Some(dtype) = quant {
         // This only chooses the types. Rounding one period of each matrix is much quicker than all of it.
-        quantize_tensors(&mut checkpoint.tensors, dtype)?;
+        quantize_tensors(&mut checkpoint.tensors, dtype, false)?;
         let mut balances = Tensors::new();
         for (name, tensor) in
             checkpoint.tensors.iter_mut().filter(|(_, tensor)| tensor.dtype().is_quantized())

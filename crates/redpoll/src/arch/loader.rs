@@ -86,6 +86,13 @@ impl Ledger {
     }
 }
 
+/// What a matrix will be multiplied with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Inputs {
+    Dense,
+    MostlyZero,
+}
+
 /// Gives a tensor like the first argument, whose bytes come from the matrices that it was loaded into.
 type ReadBack<B> = Box<dyn Fn(&Tensor, &[<B as Backend>::Matrix]) -> Tensor>;
 
@@ -99,8 +106,6 @@ pub(crate) struct Loader<'a, B: Backend> {
     kept: Tensors,
     /// Whether the back end is given only the shapes of matrices.
     skips_matrices: bool,
-    /// What the back end is told of the matrix that is being loaded.
-    sparse_inputs: bool,
 }
 
 impl Loader<'_, Cpu> {
@@ -138,7 +143,6 @@ impl<'a, B: Backend> Loader<'a, B> {
             read_back: None,
             kept: Tensors::new(),
             skips_matrices: false,
-            sparse_inputs: false,
         }
     }
 
@@ -229,14 +233,19 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     /// The same, for a matrix whose inputs are mostly zero.
     pub fn matrix_after_relu(&mut self, name: &str, shape: [usize; 2]) -> Loaded<B::Matrix> {
-        self.sparse_inputs = true;
-        let matrix = self.matrix(name, shape);
-        self.sparse_inputs = false;
-        matrix
+        let tensor = self.multiplied(name, &shape)?;
+        let [matrix] = self.split(name, tensor, Inputs::MostlyZero)?;
+        Ok(matrix)
     }
 
     /// A tensor whose rows are those of `N` matrices, one after another.
     pub fn matrices<const N: usize>(&mut self, name: &str, shape: &[usize]) -> Loaded<[B::Matrix; N]> {
+        let tensor = self.multiplied(name, shape)?;
+        self.split(name, tensor, Inputs::Dense)
+    }
+
+    /// Finds a tensor that every token is multiplied with, and counts its cost.
+    fn multiplied(&mut self, name: &str, shape: &[usize]) -> Loaded<&'a Tensor> {
         let tensor = self.shaped(name, shape)?;
         let products = if tensor.dtype().is_quantized() {
             &mut self.ledger.cost.int_products
@@ -245,7 +254,7 @@ impl<'a, B: Backend> Loader<'a, B> {
         };
         *products += tensor.count() as u64;
         self.ledger.cost.bytes += tensor.byte_len() as u64;
-        self.split(name, tensor)
+        Ok(tensor)
     }
 
     /// Has `load` read matrices of which a token is multiplied with only `some` in every `all`.
@@ -280,7 +289,7 @@ impl<'a, B: Backend> Loader<'a, B> {
     /// A matrix whose rows are only looked up.
     pub fn table(&mut self, name: &str, shape: [usize; 2]) -> Loaded<B::Matrix> {
         let tensor = self.shaped(name, &shape)?;
-        let [table] = self.split(name, tensor)?;
+        let [table] = self.split(name, tensor, Inputs::Dense)?;
         Ok(table)
     }
 
@@ -299,7 +308,12 @@ impl<'a, B: Backend> Loader<'a, B> {
         self.values(&name, &[matrix.columns()]).map(Some)
     }
 
-    fn split<const N: usize>(&mut self, name: &str, tensor: &Tensor) -> Loaded<[B::Matrix; N]> {
+    fn split<const N: usize>(
+        &mut self,
+        name: &str,
+        tensor: &Tensor,
+        inputs: Inputs,
+    ) -> Loaded<[B::Matrix; N]> {
         let dtype = tensor.dtype();
         let stored = (!self.skips_matrices).then(|| tensor.bytes()).transpose()?;
         let bytes: &[u8] = stored.as_deref().unwrap_or_default();
@@ -319,7 +333,7 @@ impl<'a, B: Backend> Loader<'a, B> {
             self.backend.matrix(Weights {
                 bytes,
                 name: &full_name,
-                sparse_inputs: self.sparse_inputs,
+                sparse_inputs: inputs == Inputs::MostlyZero,
                 ..whole
             })
         };

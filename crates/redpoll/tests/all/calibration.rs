@@ -72,6 +72,42 @@ fn a_file_is_the_same_on_any_number_of_threads_and_runs_as_quantizing_on_load_do
 }
 
 #[test]
+fn only_a_calibrated_q4_k_gives_values_and_down_projections_a_fifth_bit() {
+    let reference = LlamaSpec { width: 256, hidden: 256, kv_heads: 4, head_size: 64, ..llama() }.build();
+    let (folder, tokens) = (reference.folder(), bytes_of(TEXT));
+    let exact = reference.run(&tokens).logits;
+    let [plain, calibrated] = [quant(DType::Q4_K), quant(DType::Q4_K).calibrate_on(TEXT)]
+        .map(|options| Model::open(&folder, &options).unwrap());
+    let five_bits = |model: &Model| {
+        model.info().weight_bytes.iter().find(|(dtype, _)| *dtype == DType::Q5_K).map(|(_, bytes)| *bytes)
+    };
+    assert_eq!(five_bits(&plain), None);
+    // Two matrices in each of two layers, with 176 bytes in a row.
+    assert_eq!(five_bits(&calibrated), Some(2 * 2 * 256 * 176));
+    assert!(
+        mean_kl(&exact, &run(&calibrated, &tokens).logits) < mean_kl(&exact, &run(&plain, &tokens).logits)
+    );
+}
+
+#[test]
+fn an_adapter_changes_a_calibrated_file_as_it_changes_the_original() {
+    let (scratch, mut rng) = (TempDir::new().unwrap(), Rng::new(3));
+    let (folder, tokens) = (llama().build().folder(), bytes_of(TEXT));
+    let (file, adapter) = (scratch.path().join("model.gguf"), scratch.path().join("adapter.safetensors"));
+    convert(&folder, &file, &quant(DType::R8).calibrate_on(TEXT)).unwrap();
+    let names = ["A", "B"].map(|part| format!("model.layers.0.mlp.down_proj.lora_{part}.weight"));
+    let parts = [[4, 192], [128, 4]]
+        .map(|shape| Tensor::new(&shape, DType::F32, &rng.normals(shape[0] * shape[1], 0.2)));
+    redpoll_testkit::write_safetensors(&adapter, &[(&names[0], &parts[0]), (&names[1], &parts[1])]);
+
+    let options = LoadOptions::default().lora(&adapter, None);
+    let expected = run(&Model::open(&folder, &options).unwrap(), &tokens).logits;
+    let with = mean_kl(&expected, &run(&Model::open(&file, &options).unwrap(), &tokens).logits);
+    let without = mean_kl(&expected, &run(&open(&file), &tokens).logits);
+    assert!(with < without / 50.0, "{with} with the adapter, {without} without");
+}
+
+#[test]
 fn without_a_text_the_model_writes_one_and_the_work_is_reported() {
     let stages = Arc::new(Mutex::new(Vec::new()));
     let seen = stages.clone();
