@@ -15,6 +15,7 @@
 //! assert!(mean_kl(&exact.logits, &rounded.logits) < 1e-3);
 //! ```
 
+mod blocks;
 mod llama;
 mod math;
 mod measures;
@@ -26,6 +27,7 @@ mod rwkv;
 mod safetensors;
 mod tensor;
 
+pub use blocks::write_random_block;
 pub use llama::{Llama, LlamaSpec, RopeScaling};
 pub use measures::{argmax, kl, mean_kl, relative_error};
 pub use output::Output;

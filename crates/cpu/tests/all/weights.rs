@@ -2,12 +2,12 @@
 
 use half::{bf16, f16};
 use redpoll_core::{
-    ALL_TYPES, DType, Scales,
+    ALL_TYPES, DType,
     backend::{Backend, Weights},
-    blocks::{Blocks, Run, Scale, dequantize},
+    blocks::dequantize,
 };
 use redpoll_cpu::{Cpu, Matrix};
-use redpoll_testkit::Rng;
+use redpoll_testkit::{Rng, write_random_block};
 
 use crate::rig::{Expected, Table, dot, widen};
 
@@ -91,33 +91,10 @@ fn round_to_8_bits(run: &mut [f64]) -> f64 {
 
 fn write_block(rng: &mut Rng, dtype: DType, fill: Option<u8>, block: &mut [u8]) {
     match dtype {
-        DType::F32 => return block.copy_from_slice(&rng.normal().to_le_bytes()),
-        DType::F16 => return block.copy_from_slice(&f16::from_f32(rng.normal()).to_le_bytes()),
-        DType::BF16 => return block.copy_from_slice(&bf16::from_f32(rng.normal()).to_le_bytes()),
-        _ => block.fill_with(|| fill.unwrap_or_else(|| rng.bits() as u8)),
-    }
-    let blocks = Blocks::of(dtype);
-    let coding = blocks.coding;
-    let mut noise = vec![0; block.len()];
-    noise.fill_with(|| rng.bits() as u8);
-    // Only the codes are the block's own. Its small factors are random, and its float ones are chosen.
-    let mut runs: Vec<_> = (0..coding.scales.block_runs())
-        .map(|part| Run { codes: blocks.read(block, part).codes, ..blocks.read(&noise, part) })
-        .collect();
-    let size = |integers: &[i8]| integers.iter().map(|&x| f32::from(x).abs()).fold(1.0, f32::max);
-    let most = |of: &dyn Fn(&Run) -> f32| runs.iter().map(of).fold(1.0, f32::max);
-    let mut factor = |reach: f32| rng.uniform(0.5, 2.0) / reach * [1.0, -1.0][rng.below(2)];
-    let scale =
-        factor(most(&|run| size(&coding.levels_of(run.codes)) * size(&run.sub_scales)) * coding.unit());
-    let min = factor(most(&|run| size(&run.sub_mins)));
-    block.fill(0);
-    for (part, run) in runs.iter_mut().enumerate() {
-        run.scale = match coding.scales {
-            Scales::Single => Scale::Single(scale),
-            _ => Scale::Half(f16::from_f32(scale)),
-        };
-        run.min = f16::from_f32(min);
-        blocks.write(run, block, part);
+        DType::F32 => block.copy_from_slice(&rng.normal().to_le_bytes()),
+        DType::F16 => block.copy_from_slice(&f16::from_f32(rng.normal()).to_le_bytes()),
+        DType::BF16 => block.copy_from_slice(&bf16::from_f32(rng.normal()).to_le_bytes()),
+        _ => write_random_block(rng, dtype, fill, block),
     }
 }
 

@@ -77,6 +77,25 @@ fn v6s_rescaling_is_undone_exactly_in_every_type() {
 }
 
 #[test]
+fn v6s_rescaling_is_undone_in_the_types_that_are_only_read() {
+    let mut checkpoint = open_rwkv(&RwkvSpec { hidden: 256, vocab: 4, ..RwkvSpec::new(Version::V6) }.build());
+    let (mut rng, name) = (Rng::new(2), "blocks.2.ffn.value.weight");
+    for dtype in [DType::Q2_K, DType::Q3_K, DType::IQ4_NL, DType::IQ4_XS] {
+        let mut bytes = vec![0; dtype.bytes_for(64 * 256).unwrap()];
+        for block in bytes.chunks_mut(dtype.block_bytes()) {
+            redpoll_testkit::write_random_block(&mut rng, dtype, None, block);
+        }
+        let stored = Tensor::from_bytes(dtype, &[64, 256], bytes).unwrap();
+        checkpoint.tensors.insert(name.into(), stored.clone());
+        let file = written(&checkpoint, &Metadata::new());
+        let copy =
+            Checkpoint::from_bytes(patched(&file, end_of(&file, "rescale_every_n_layers") + 4, 1)).unwrap();
+        let expected: Vec<_> = stored.to_f32().unwrap().iter().map(|value| value * 4.0).collect();
+        assert!(copy.tensors[name].to_f32().unwrap() == expected, "{dtype}");
+    }
+}
+
+#[test]
 fn what_cannot_be_read_or_written_is_named() {
     let mut checkpoint = open_rwkv(&tiny_rwkv(Version::V7));
     let file = written(&checkpoint, &Metadata::new());
