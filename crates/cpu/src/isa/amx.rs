@@ -1,6 +1,5 @@
-//! Intel's tile registers, which multiply 16 × 64 bytes by 64 × 16 in one instruction.
-//!
-//! Their intrinsics are not stable yet.
+//! Intel's tile registers, which multiply 16 × 64 bytes by 64 × 16 in one instruction. Their intrinsics are
+//! not stable yet, so this is assembly.
 
 use std::{
     arch::{asm, x86_64::__cpuid_count},
@@ -98,7 +97,8 @@ impl Tiles {
             assert!(inputs.len() == rows && offset + Line::BYTES <= size_of::<T>());
             inputs.as_ptr().wrapping_byte_add(offset)
         };
-        // SAFETY: the tiles are configured, and each load reads at most 64 bytes of each row, within the slice that it was given.
+        // SAFETY: the tiles are configured, and each load reads at most 64 bytes of each row, within the
+        // slice that it was given.
         unsafe {
             asm!(
                 "tileloaddt1 tmm4, [{inputs} + {stride}]",

@@ -33,7 +33,8 @@ use crate::{
     memory::Line,
 };
 
-/// Whether tiles are quicker than vectors for this many `tokens`. With two float steps in a run, they never are.
+/// Whether tiles are quicker than vectors for this many `tokens`. With two float steps in a run,
+/// they never are.
 pub(super) fn pay_for(layout: Codes, tokens: usize) -> bool {
     layout.scales.groups() == 1 && tokens >= 2 * TILE_ROWS
 }
