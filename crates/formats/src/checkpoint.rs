@@ -94,7 +94,7 @@ impl Checkpoint {
     }
 
     /// The tensors that are the model's parameters, which [balances](crate::balance) are not.
-    pub fn weights(&self) -> impl Iterator<Item = &Tensor> + Clone {
+    pub fn weights(&self) -> impl Iterator<Item = &Tensor> {
         self.tensors.iter().filter(|(name, _)| !is_balance(name)).map(|(_, tensor)| tensor)
     }
 }

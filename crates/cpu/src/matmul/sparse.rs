@@ -117,10 +117,16 @@ pub(super) fn uncross_run<S: Simd>(
     let crossed: [&[Line]; STREAMS] =
         std::array::from_fn(|panel| &panels.lines[panel * panels.stride + first..][..len]);
     for at in 0..len {
-        let lines = s.interleave(load_four(s, |panel| &crossed[panel][at]));
-        for panel in 0..STREAMS {
-            codes[panel * len + at].0 = s.to_bytes(lines[panel]);
-        }
+        uncross_line(s, crossed, at, codes, len);
+    }
+}
+
+/// Uncrosses line `at` of each panel into `copy`, where each panel has `len` lines.
+#[inline(always)]
+fn uncross_line<S: Simd>(s: S, crossed: [&[Line]; STREAMS], at: usize, copy: &mut [Line], len: usize) {
+    let lines = s.interleave(load_four(s, |panel| &crossed[panel][at]));
+    for panel in 0..STREAMS {
+        copy[panel * len + at].0 = s.to_bytes(lines[panel]);
     }
 }
 
@@ -142,10 +148,7 @@ fn uncross<'a, S: Simd>(
         }
         done = first + layout.code_lines();
         for at in first..done {
-            let lines = s.interleave(load_four(s, |panel| &crossed[panel][at]));
-            for panel in 0..STREAMS {
-                copy[panel * len + at].0 = s.to_bytes(lines[panel]);
-            }
+            uncross_line(s, crossed, at, copy, len);
         }
     }
     copy
